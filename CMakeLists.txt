@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.25)
+project(hearth VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Hardware-aware training and fused kernels for LibTorch")
+
+option(HEARTH_OPS_ONLY "Build hearth::ops alone, which needs nothing but LibTorch" OFF)
+option(HEARTH_BUILD_PROGRAMS "Build the hearth command and the example trainers" ${PROJECT_IS_TOP_LEVEL})
+option(HEARTH_BUILD_TESTS "Build the tests and the benchmarks' helpers" OFF)
+option(HEARTH_WERROR "Treat warnings as errors" OFF)
+set(HEARTH_GPU "AUTO" CACHE STRING "The GPU back end; AUTO follows LibTorch")
+set_property(CACHE HEARTH_GPU PROPERTY STRINGS AUTO CUDA HIP NONE)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(GNUInstallDirs)
+include(HearthTargets)
+include(HearthTorch)
+hearth_find_torch("${HEARTH_GPU}")
+
+add_subdirectory(kernels)
+add_subdirectory(src)
+if(HEARTH_BUILD_PROGRAMS AND NOT HEARTH_OPS_ONLY)
+  add_subdirectory(src/cli)
+  add_subdirectory(examples)
+endif()
+if(HEARTH_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(HearthInstall)

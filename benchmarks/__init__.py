@@ -1,0 +1,1 @@
+"""Hearth beside its peers, in one process. Run it with ./dev bench."""

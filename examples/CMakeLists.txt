@@ -1,0 +1,5 @@
+foreach(example train_gat)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE hearth_program)
+  install(TARGETS ${example})
+endforeach()

@@ -1,0 +1,216 @@
+// Trains the two-layer graph attention network of Veličković et al. (2018) for node classification.
+#include <hearth/data/graph_files.hpp>
+#include <hearth/hearth.hpp>
+#include <nlohmann/json.hpp>
+#include <torch/optim/adam.h>
+
+#include <chrono>
+
+#include "cli/hardware_flags.hpp"
+#include "cli/program.hpp"
+#include "cli/progress.hpp"
+#include "generated_graph.hpp"
+
+namespace {
+
+using hearth::cli::fixed;
+using hearth::data::NodeDataset;
+
+/// The defaults are the paper's, for Cora.
+struct Arguments {
+  hearth::HardwareConfig hardware;
+  std::optional<std::string> data;
+  hearth::data::DecimalMark decimal_mark = hearth::data::DecimalMark::Auto;
+  uint64_t seed = 0;
+  int64_t epochs = 1000;
+  int64_t patience = 100;
+  int64_t heads = 8;
+  int64_t hidden = 8;
+  double dropout = 0.6;
+  double learning_rate = 0.005;
+  double weight_decay = 5e-4;
+  bool raw_features = false;
+  bool dense = false;
+  bool json = false;
+};
+
+/// A sparse tensor like `x`, with other values.
+at::Tensor with_values(const at::Tensor& x, const at::Tensor& values) {
+  return at::_sparse_coo_tensor_unsafe(x.indices(), values, x.sizes(), x.options(),
+                                       /*is_coalesced=*/true);
+}
+
+/// Scales each row's absolute values to a sum of 1.
+at::Tensor normalize_rows(const at::Tensor& x) {
+  if (!x.is_sparse()) return x / x.abs().sum(1, /*keepdim=*/true).clamp_min(1e-12);
+  const at::Tensor rows = x.indices()[0];
+  const at::Tensor sums = at::zeros(x.size(0)).index_add_(0, rows, x.values().abs());
+  return with_values(x, x.values() / sums.clamp_min(1e-12).index_select(0, rows));
+}
+
+class NetworkImpl : public torch::nn::Module {
+ public:
+  NetworkImpl(const NodeDataset& data, const Arguments& a)
+      : dropout_(a.dropout),
+        first_(hearth::nn::GATConvOptions(data.features.size(1), a.hidden)
+                   .heads(a.heads)
+                   .dropout(a.dropout)),
+        second_(hearth::nn::GATConvOptions(a.hidden * a.heads, data.num_classes)
+                    .concat(false)
+                    .dropout(a.dropout)) {
+    register_module("first", first_);
+    register_module("second", second_);
+  }
+
+  at::Tensor forward(const NodeDataset& data, const hearth::Graph& graph) {
+    const at::Tensor hidden =
+        at::elu(first_->forward(drop(data.features), graph, {}, data.edge_weight));
+    return second_->forward(drop(hidden), graph, {}, data.edge_weight);
+  }
+
+ private:
+  [[nodiscard]] at::Tensor drop(const at::Tensor& x) const {
+    return x.is_sparse() ? with_values(x, at::dropout(x.values(), dropout_, is_training()))
+                         : at::dropout(x, dropout_, is_training());
+  }
+
+  double dropout_;
+  hearth::nn::GATConv first_;
+  hearth::nn::GATConv second_;
+};
+TORCH_MODULE(Network);
+
+at::Tensor loss_on(const at::Tensor& nodes, const at::Tensor& logits, const NodeDataset& data) {
+  return at::cross_entropy_loss(logits.index_select(0, nodes), data.labels.index_select(0, nodes));
+}
+
+double accuracy_on(const at::Tensor& nodes, const at::Tensor& logits, const NodeDataset& data) {
+  const at::Tensor right = logits.argmax(1).eq(data.labels).index_select(0, nodes);
+  return right.sum().item<double>() / static_cast<double>(nodes.numel());
+}
+
+NodeDataset load(const Arguments& a) {
+  if (!a.data) std::cerr << "No --data was given, so this trains on a generated graph.\n";
+  NodeDataset data = a.data ? hearth::data::read_node_dataset(*a.data, a.decimal_mark)
+                            : example::generated_graph();
+  for (const auto& [name, nodes] :
+       {std::pair{"train", data.train}, {"val", data.validation}, {"test", data.test}}) {
+    TORCH_CHECK(nodes.numel() > 0, a.data.value_or(""), ": no node is in the ", name, " split");
+  }
+  if (!a.raw_features) data.features = normalize_rows(data.features);
+  if (a.dense) data.features = data.features.to_dense();
+  std::cerr << data.num_nodes() << " nodes, " << data.edge_index.size(1) << " edges, "
+            << data.features.size(1) << " features, " << data.num_classes << " classes\n";
+  return data;
+}
+
+struct Outcome {
+  int64_t best_epoch = 0;
+  double validation_loss = std::numeric_limits<double>::infinity();
+  double validation_accuracy = 0;
+  double test_accuracy = 0;
+  std::vector<double> epoch_ms;  ///< Of the training step, without the evaluation.
+};
+
+/// The test accuracy is that of the epoch with the lowest validation loss.
+Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Arguments& a) {
+  const hearth::Graph graph(data.edge_index, data.num_nodes());
+  Network network(data, a);
+  hw.prepare_model(*network);
+  torch::optim::Adam optimizer(
+      network->parameters(),
+      torch::optim::AdamOptions(a.learning_rate).weight_decay(a.weight_decay));
+  hearth::TrainStep step(hw, *network, optimizer);
+
+  Outcome outcome;
+  hearth::cli::ProgressBar bar("epoch", a.epochs);
+  for (int64_t epoch = 1; epoch <= a.epochs && epoch - outcome.best_epoch <= a.patience; ++epoch) {
+    const auto start = std::chrono::steady_clock::now();
+    network->train();
+    const auto result = step([&] { return loss_on(data.train, network(data, graph), data); });
+    hw.synchronize();
+    const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+    outcome.epoch_ms.push_back(took.count());
+
+    network->eval();
+    const torch::NoGradGuard no_grad;
+    const auto autocast = hw.autocast();
+    const at::Tensor logits = network(data, graph);
+    const auto loss = loss_on(data.validation, logits, data).item<double>();
+    if (loss < outcome.validation_loss) {
+      outcome.best_epoch = epoch;
+      outcome.validation_loss = loss;
+      outcome.validation_accuracy = accuracy_on(data.validation, logits, data);
+      outcome.test_accuracy = accuracy_on(data.test, logits, data);
+    }
+    bar.update(epoch, [&] {
+      return "loss " + fixed(result.loss.item<double>(), 3) + "  validation " +
+             fixed(100 * outcome.validation_accuracy, 1) + "%";
+    });
+  }
+  TORCH_CHECK(outcome.best_epoch > 0, "the validation loss was never finite; lower --lr");
+  return outcome;
+}
+
+void train(const Arguments& a) {
+  const NodeDataset data = load(a);
+  hearth::HardwareManager hw(a.hardware);
+  at::manual_seed(a.seed);
+  Outcome outcome = fit(hw, hw.prepare_data(data), a);
+  std::ranges::sort(outcome.epoch_ms);
+  const double epoch_ms = outcome.epoch_ms[outcome.epoch_ms.size() / 2];
+  const hearth::PathReport path = hearth::last_path();
+  (a.json ? std::cerr : std::cout)
+      << "Test accuracy " << fixed(100 * outcome.test_accuracy, 1) << "% at epoch "
+      << outcome.best_epoch << " of " << outcome.epoch_ms.size() << "; " << fixed(epoch_ms, 2)
+      << " ms an epoch on the " << to_string(path.path) << " path (" << path.detail << ")\n";
+  if (!a.json) return;
+  std::cout << nlohmann::ordered_json{{"test_accuracy", outcome.test_accuracy},
+                                      {"validation_accuracy", outcome.validation_accuracy},
+                                      {"validation_loss", outcome.validation_loss},
+                                      {"epoch_ms", epoch_ms},
+                                      {"epochs", outcome.epoch_ms.size()},
+                                      {"best_epoch", outcome.best_epoch},
+                                      {"generated_data", !a.data},
+                                      {"device", hw.device().str()},
+                                      {"precision", to_string(hw.precision())},
+                                      {"path", to_string(path.path)}}
+            << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Arguments a;
+  return hearth::cli::run_program(
+      "train_gat", "Trains a graph attention network to classify nodes.", argc, argv,
+      [&](CLI::App& app) {
+        const CLI::Range positive(int64_t{1}, int64_t{1'000'000'000});
+        app.add_option_function<std::string>(
+            "--data", [&](const std::string& folder) { a.data = folder; },
+            "A folder with edges.csv, nodes.csv and features.mtx; without it a graph is generated");
+        app.add_option("--seed", a.seed, "Of the weights and the dropout");
+        app.add_option("--epochs", a.epochs, "At most this many")->check(positive);
+        app.add_option("--patience", a.patience, "Epochs to wait for a lower validation loss")
+            ->check(positive);
+        app.add_option("--heads", a.heads, "In the first layer")->check(positive);
+        app.add_option("--hidden", a.hidden, "Channels of each of those heads")->check(positive);
+        app.add_option("--dropout", a.dropout, "On inputs and attention")
+            ->check(CLI::Range(0.0, 1.0));
+        app.add_option("--lr", a.learning_rate, "Adam's learning rate");
+        app.add_option("--weight-decay", a.weight_decay, "The L2 penalty");
+        app.add_flag("--raw-features", a.raw_features, "Don't normalise the rows of the features");
+        app.add_flag("--dense", a.dense, "Hold sparse features as a dense matrix");
+        app.add_option_function<std::string>(
+               "--decimal-mark",
+               [&](const std::string& mark) {
+                 using hearth::data::DecimalMark;
+                 a.decimal_mark = mark == "comma" ? DecimalMark::Comma : DecimalMark::Point;
+               },
+               "For tables whose numbers don't show it")
+            ->check(CLI::IsMember({"point", "comma"}));
+        hearth::cli::add_hardware_flags(app, a.hardware);
+        app.add_flag("--json", a.json, "End with one JSON object on standard output");
+        app.callback([&] { train(a); });
+      });
+}

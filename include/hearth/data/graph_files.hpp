@@ -1,0 +1,67 @@
+// Readers for edge lists, Matrix Market files and node-classification folders.
+//
+// They take UTF-8 and UTF-16 with any line ending. A bad file throws c10::Error with one line that
+// names the file, the place and the cause. docs/data.md has the formats and their limits.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/data/text_options.hpp>
+#include <hearth/detail/export.hpp>
+
+#include <filesystem>
+#include <optional>
+
+namespace hearth::data {
+
+struct EdgeListOptions {
+  /// Renumbers the ids that occur as 0, 1, ... in ascending order.
+  bool compact_ids = false;
+  /// Ids must be below this. Without it, the count is the largest id plus one.
+  std::optional<int64_t> num_nodes = {};
+  DecimalMark decimal_mark = DecimalMark::Auto;
+};
+
+struct EdgeList {
+  at::Tensor edge_index;   ///< [2, E] int64, in the file's order.
+  at::Tensor edge_weight;  ///< [E] float32. Undefined where the file has no weights.
+  at::Tensor node_ids;     ///< With `compact_ids`: each node's id in the file.
+  int64_t num_nodes = 0;
+};
+
+/// Reads a CSV file with source and target columns, or SNAP's headerless text.
+HEARTH_API EdgeList read_edge_list(const std::filesystem::path& file,
+                                   const EdgeListOptions& options = {});
+
+/// Reads a real, integer or pattern matrix: a coalesced sparse COO tensor for the coordinate
+/// format, and a dense one for the array format. Symmetric matrices come back whole.
+HEARTH_API at::Tensor read_matrix_market(const std::filesystem::path& file,
+                                         at::ScalarType dtype = at::kFloat);
+
+/// A graph for node classification.
+struct NodeDataset {
+  at::Tensor edge_index;   ///< [2, E] int64
+  at::Tensor edge_weight;  ///< [E] float32, or undefined
+  at::Tensor features;     ///< [N, F] float32, sparse or dense as the file is
+  at::Tensor labels;       ///< [N] int64; -1 where a node has none
+  at::Tensor train;        ///< The indices of each split's nodes, ascending.
+  at::Tensor validation;
+  at::Tensor test;
+  int64_t num_classes = 0;
+
+  [[nodiscard]] int64_t num_nodes() const { return labels.size(0); }
+
+  [[nodiscard]] NodeDataset to(c10::Device device) const {
+    NodeDataset moved = *this;
+    for (at::Tensor* tensor : {&moved.edge_index, &moved.edge_weight, &moved.features,
+                               &moved.labels, &moved.train, &moved.validation, &moved.test}) {
+      if (tensor->defined()) *tensor = tensor->to(device);
+    }
+    return moved;
+  }
+};
+
+/// Reads a folder that holds edges.csv (or .tsv or .txt), nodes.csv and features.mtx.
+HEARTH_API NodeDataset read_node_dataset(const std::filesystem::path& folder,
+                                         DecimalMark decimal_mark = DecimalMark::Auto);
+
+}  // namespace hearth::data

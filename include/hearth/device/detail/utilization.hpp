@@ -1,0 +1,10 @@
+#pragma once
+
+#include <hearth/device/hardware.hpp>
+
+namespace hearth::detail {
+
+/// From NVML or ROCm SMI, loaded on first use. Empty where the library or the figure is missing.
+HEARTH_API std::optional<double> gpu_utilization(const AcceleratorInfo& card);
+
+}  // namespace hearth::detail

@@ -1,0 +1,16 @@
+// All of hearth::hearth. The file readers are in <hearth/data/>, with the target hearth::data.
+#pragma once
+
+#include <hearth/device/config.hpp>
+#include <hearth/device/hardware.hpp>
+#include <hearth/device/log.hpp>
+#include <hearth/device/report.hpp>
+#include <hearth/device/settings.hpp>
+#include <hearth/nn/gat_conv.hpp>
+#include <hearth/ops/gat.hpp>
+#include <hearth/ops/graph.hpp>
+#include <hearth/ops/path.hpp>
+#include <hearth/runtime/autocast.hpp>
+#include <hearth/runtime/grad_scaler.hpp>
+#include <hearth/runtime/hardware_manager.hpp>
+#include <hearth/train/train_step.hpp>

@@ -1,0 +1,100 @@
+// How GATConv turns what it is given into a planned graph with loops, and their edge data.
+#pragma once
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <hearth/nn/gat_options.hpp>
+
+#include <mutex>
+
+namespace hearth::detail {
+
+/// Remembers the graph of the last plain `edge_index`. It compares values, since a tensor can
+/// change without its version counter noticing.
+class GraphCache {
+ public:
+  GraphCache() = default;
+  GraphCache(const GraphCache& /*other*/) {}
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment): a copied module keeps its own cache.
+  GraphCache& operator=(const GraphCache& /*other*/) { return *this; }
+  ~GraphCache() = default;
+
+  Graph resolve(const nn::Edges& edges, const nn::NodeFeatures& x) {
+    if (const auto* graph = std::get_if<Graph>(&edges)) return *graph;
+    const auto& index = std::get<at::Tensor>(edges);
+    const int64_t sources = x.src.size(0);
+    const int64_t targets = x.dst.defined() ? x.dst.size(0) : sources;
+    const std::scoped_lock lock(mutex_);
+    if (!last_ || last_->is_bipartite() != x.bipartite || last_->num_src() != sources ||
+        last_->num_dst() != targets || !same_edges(last_->edge_index(), index)) {
+      last_ = x.bipartite ? Graph(index, sources, targets) : Graph(index, sources);
+    }
+    return *last_;
+  }
+
+ private:
+  static bool same_edges(const at::Tensor& known, const at::Tensor& index) {
+    return index.defined() && index.layout() == at::kStrided && index.device() == known.device() &&
+           (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt) &&
+           known.equal(index.to(at::kLong));
+  }
+
+  std::mutex mutex_;
+  std::optional<Graph> last_;
+};
+
+/// The features of each node's loop, from `attr` of the edges that lead to `targets`.
+inline at::Tensor loop_features(const at::Tensor& attr, const at::Tensor& targets, int64_t nodes,
+                                const nn::GATConvOptions::FillValue& fill) {
+  const std::array shape{nodes, attr.size(1)};
+  if (const auto* constant = std::get_if<double>(&fill)) return attr.new_full(shape, *constant);
+  if (const auto* tensor = std::get_if<at::Tensor>(&fill)) return tensor->to(attr).expand(shape);
+  constexpr std::array kReductions{"mean", "sum", "amin", "amax", "prod"};
+  const auto reduction = std::get<nn::LoopFill>(fill);
+  return attr.new_full(shape, reduction == nn::LoopFill::Product ? 1 : 0)
+      .scatter_reduce(0, targets.unsqueeze(1).expand_as(attr), attr,
+                      kReductions.at(static_cast<size_t>(reduction)), /*include_self=*/false);
+}
+
+struct PreparedEdges {
+  Graph graph;
+  at::Tensor attr;    ///< [E, edge_dim], or undefined
+  at::Tensor weight;  ///< [E], or undefined
+};
+
+inline PreparedEdges prepare_edges(const Graph& graph, at::Tensor attr, at::Tensor weight,
+                                   const nn::GATConvOptions& options, bool add_loops) {
+  const int64_t edges = graph.num_edges();
+  if (attr.defined()) {
+    const int64_t width = options.edge_dim().value_or(0);
+    TORCH_CHECK(width > 0,
+                "GATConv: edge_attr was given, but the layer was built without edge_dim; set that "
+                "option, or pass weights as edge_weight, the next argument");
+    if (attr.dim() == 1 && width == 1) attr = attr.unsqueeze(1);
+    TORCH_CHECK(attr.sizes() == at::IntArrayRef({edges, width}), "GATConv: edge_attr has shape ",
+                attr.sizes(), "; expected [", edges, ", ", width, "], edges by edge_dim");
+    TORCH_CHECK(attr.is_floating_point(), "GATConv: edge_attr has type ", attr.scalar_type(),
+                "; expected a floating-point type");
+  }
+  if (weight.defined()) {
+    TORCH_CHECK(
+        weight.sizes() == at::IntArrayRef({edges}) || weight.sizes() == at::IntArrayRef({edges, 1}),
+        "GATConv: edge_weight has shape ", weight.sizes(), "; expected [", edges, "] or [", edges,
+        ", 1], one value per edge");
+    weight = weight.flatten();
+  }
+  if (!add_loops || graph.is_bipartite()) return {graph, attr, weight};
+
+  const Graph looped = graph.with_self_loops();
+  const int64_t nodes = graph.num_dst();
+  if (attr.defined()) {
+    attr = graph.without_loop_rows(attr);
+    const at::Tensor targets = looped.edge_index()[1].narrow(0, 0, attr.size(0));
+    attr = at::cat({attr, loop_features(attr, targets, nodes, options.fill_value())});
+  }
+  if (weight.defined())
+    weight = at::constant_pad_nd(graph.without_loop_rows(weight), {0, nodes}, 1);
+  return {looped, attr, weight};
+}
+
+}  // namespace hearth::detail

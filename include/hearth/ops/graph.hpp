@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+
+#include <memory>
+#include <vector>
+
+namespace hearth {
+
+/// A directed graph that is validated once and planned for the kernels on first use.
+///
+/// It keeps its own copy of the edges and never changes. Copies are cheap and share the plan, and
+/// any number of threads may use one at the same time.
+class HEARTH_API Graph {
+ public:
+  /// `edge_index` is [2, E], int64 or int32, with the sources in row 0. Repeated edges all count.
+  /// Throws if an index is negative or not below `num_nodes`, which must be under 2^31.
+  Graph(const at::Tensor& edge_index, int64_t num_nodes);
+
+  /// A bipartite graph: sources and targets are different nodes, numbered apart.
+  Graph(const at::Tensor& edge_index, int64_t num_src, int64_t num_dst);
+
+  [[nodiscard]] int64_t num_src() const;
+  [[nodiscard]] int64_t num_dst() const;
+  [[nodiscard]] int64_t num_edges() const { return edge_index().size(1); }
+  [[nodiscard]] bool is_bipartite() const;
+  [[nodiscard]] c10::Device device() const { return edge_index().device(); }
+
+  /// [2, E], int64. Don't write to it.
+  [[nodiscard]] const at::Tensor& edge_index() const;
+
+  /// This graph on `device`. Keep the result: on another device it needs a plan of its own.
+  [[nodiscard]] Graph to(c10::Device device) const;
+
+  /// The edges that are not loops, in order, followed by one loop for each node. It is made once
+  /// and remembered. Throws for a bipartite graph.
+  [[nodiscard]] Graph with_self_loops() const;
+
+  /// The rows of a per-edge tensor that belong to the edges that are not loops.
+  [[nodiscard]] at::Tensor without_loop_rows(const at::Tensor& per_edge) const;
+
+  /// The opaque result of `hearth::graph_plan`, for callers of the registered ops.
+  [[nodiscard]] const std::vector<at::Tensor>& plan() const;
+
+ private:
+  struct State;
+  explicit Graph(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace hearth

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/autocast_mode.h>
+#include <hearth/device/config.hpp>
+
+namespace hearth {
+
+/// Sets autocast for one device type on this thread, for a scope. FP32 turns it off. Guards nest,
+/// and the outermost one drops LibTorch's cached casts of the weights, which would go stale.
+class [[nodiscard]] AutocastGuard {
+ public:
+  AutocastGuard(c10::DeviceType device, Precision precision)
+      : device_(device),
+        was_enabled_(at::autocast::is_autocast_enabled(device)),
+        old_type_(at::autocast::get_autocast_dtype(device)) {
+    TORCH_CHECK(
+        precision != Precision::Auto,
+        "AutocastGuard needs FP32, FP16 or BF16; HardwareManager::autocast() resolves Auto");
+    const bool enabled = precision != Precision::FP32;
+    at::autocast::set_autocast_enabled(device, enabled);
+    if (enabled) set_type(precision == Precision::FP16 ? at::kHalf : at::kBFloat16);
+    at::autocast::increment_nesting();
+  }
+
+  ~AutocastGuard() {
+    if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
+    set_type(old_type_);
+    at::autocast::set_autocast_enabled(device_, was_enabled_);
+  }
+
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
+
+ private:
+  /// The cache does not record the type of a cast.
+  void set_type(at::ScalarType type) const {
+    if (type != at::autocast::get_autocast_dtype(device_)) at::autocast::clear_cache();
+    at::autocast::set_autocast_dtype(device_, type);
+  }
+
+  c10::DeviceType device_;
+  bool was_enabled_;
+  at::ScalarType old_type_;
+};
+
+}  // namespace hearth

@@ -1,0 +1,45 @@
+// Whole-model operations on gradients, in a few launches and with no wait on the device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+
+#include <vector>
+
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace hearth::detail {
+
+/// The defined gradients of an optimizer's parameters, each once. A sparse one is coalesced, and
+/// stands here as its values.
+class HEARTH_API Gradients {
+ public:
+  explicit Gradients(torch::optim::Optimizer& optimizer);
+
+  [[nodiscard]] bool empty() const { return groups_.empty(); }
+
+  /// Multiplies by the one-element float `factor`. Returns 1 if any was Inf or NaN before, else 0,
+  /// as a float on the factor's device.
+  [[nodiscard]] at::Tensor multiply_and_check(const at::Tensor& factor) const;
+
+  void multiply(double factor) const;
+
+  /// Scales down to a joint 2-norm of at most `max_norm`, and returns the norm before that.
+  [[nodiscard]] at::Tensor clip(double max_norm) const;
+
+ private:
+  std::vector<std::vector<at::Tensor>> groups_;  // by device and type
+};
+
+/// `loss.backward()` with autocast off, after checking that it is one differentiable number.
+HEARTH_API void backward(const at::Tensor& loss);
+
+/// Throws unless `loss` is one differentiable number.
+HEARTH_API void check_loss(const at::Tensor& loss);
+
+/// `optimizer.step()`, and the end of autocast's copies of the old weights.
+HEARTH_API void step(torch::optim::Optimizer& optimizer);
+
+}  // namespace hearth::detail

@@ -1,0 +1,19 @@
+# The kernels, as objects that libhearth_ops takes in. They include no tensor headers.
+
+# Kernels are optimised in every build type: a debug build of a trainer should still train.
+function(hearth_add_cpu_kernels isa)
+  set(target hearth_kernels_${isa})
+  add_library(${target} OBJECT cpu_set.cpp gat/cpu.cpp)
+  target_include_directories(${target} PRIVATE .)
+  target_compile_definitions(${target} PRIVATE HEARTH_ISA=${isa})
+  target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-stack-protector ${ARGN})
+  set(HEARTH_KERNEL_OBJECTS ${HEARTH_KERNEL_OBJECTS} "$<TARGET_OBJECTS:${target}>" PARENT_SCOPE)
+endfunction()
+
+hearth_add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  hearth_add_cpu_kernels(avx2 -mavx2 -mfma -mf16c -mtune=generic)
+  hearth_add_cpu_kernels(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mtune=generic)
+endif()
+
+set(HEARTH_KERNEL_OBJECTS ${HEARTH_KERNEL_OBJECTS} PARENT_SCOPE)

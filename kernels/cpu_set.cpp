@@ -1,0 +1,11 @@
+// Collects the CPU kernels of one instruction set.
+#include "kernel_set.hpp"
+#include "platform/cpu/multiply.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+extern const gat::Kernels kGat;
+
+const KernelSet kKernels{kIsaName, &kGat, multiply<float>};
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

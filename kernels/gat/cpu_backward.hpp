@@ -1,0 +1,217 @@
+// Backward on the CPU, in three passes:
+//   1. For each target, a record of what its edges need: score, max, 1 / sum and delta.
+//   2. Over the edges grouped by source, one gather of grad_out. It gives grad_x and, through the
+//      dot products, each edge's dz.
+//   3. The sums of dz by target.
+#pragma once
+
+#include "gat/cpu_forward.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+/// `out[row] = sum of parts[piece]` over each hub's pieces, with `width` values a row.
+template <class T>
+void sum_hub_pieces(const gat::Adjacency& adjacency, const void* parts, void* out, int64_t width) {
+  using A = Sum<T>;
+  constexpr int64_t kTaskHubs = 16;
+  parallel_tasks(ceil_div(adjacency.hubs, kTaskHubs), [&](int64_t task, int) {
+    const int64_t end = min((task + 1) * kTaskHubs, adjacency.hubs);
+    for (int64_t hub = task * kTaskHubs; hub < end; ++hub) {
+      for_each_vector<A>(width, [&](int64_t c, auto lanes) {
+        Vec<A, lanes> total{};
+        for (int64_t k = adjacency.hub_pieces[hub]; k < adjacency.hub_pieces[hub + 1]; ++k) {
+          total += load<lanes>(static_cast<const A*>(parts) + k * width + c);
+        }
+        store(static_cast<T*>(out) + adjacency.hub_rows[hub] * width + c, total);
+      });
+    }
+  });
+}
+
+/// `grad_score_dst[i] = sum of values[positions[k]]` over target i's edges k.
+template <class A>
+void sum_by_target(const gat::Problem& p, const gat::Backward& b, const void* values,
+                   const int64_t* positions) {
+  const int64_t heads = p.heads;
+  for_each_batch(p.by_target, p.edges, heads, [&](const Batch& batch) {
+    const int64_t* at = positions + batch.first_edge;
+    const int64_t* upcoming = batch.ahead(positions, p.edges, 2 * int64_t{kScoreLookahead});
+    A* sums = batch.result<A>(b.grad_score_dst, b.piece_sums, heads);
+    for_each_group<A>(heads, [&](int64_t head, auto size) {
+      const A* column = static_cast<const A*>(values) + head;
+      for (int row = 0; row < batch.rows; ++row) {
+        Vec<A, size> total{};
+        for (int e = batch.starts[row]; e < batch.starts[row + 1]; ++e) {
+          prefetch(column + upcoming[e] * heads);
+          total += load<size>(column + at[e] * heads);
+        }
+        store(sums + row * heads + head, total);
+      }
+    });
+  });
+  sum_hub_pieces<A>(p.by_target, b.piece_sums, b.grad_score_dst, heads);
+}
+
+/// The dot product of each of `G` consecutive heads of `a` and `b`.
+template <int G, class T, int W = kLanes<Sum<T>>>
+HEARTH_INLINE Vec<Sum<T>, G> head_dots(const T* a, const T* b, int64_t channels) {
+  if constexpr (W > 1) {
+    if (channels < W) return head_dots<G, T, (W > 4 ? W / 2 : 1)>(a, b, channels);
+  }
+  Vec<Sum<T>, W> products[G] = {};
+  for (int64_t c = 0; c < channels; c += W) {
+    const int64_t from = min(c, channels - W);
+    for (int h = 0; h < G; ++h) {
+      const int64_t at = h * channels + from;
+      products[h] += drop_first(load<W>(a + at) * load<W>(b + at), c - from);
+    }
+  }
+  constexpr int K = min(G, W);
+  Sum<T> dots[G];
+  for (int h = 0; h < G; h += K) store(dots + h, sum_each<K>(products + h));
+  return load<G>(dots);
+}
+
+/// A group's record is [4][group size], at four times its first head.
+template <class T>
+void write_records(const gat::Problem& p, const gat::Backward& b) {
+  using A = Sum<T>;
+  const int64_t heads = p.heads;
+  const int64_t task_rows = (1 << 16) / (heads * p.channels) + 1;
+  parallel_tasks(ceil_div(p.by_target.rows, task_rows), [&](int64_t task, int) {
+    const int64_t end = min((task + 1) * task_rows, p.by_target.rows);
+    for (int64_t row = task * task_rows; row < end; ++row) {
+      for_each_group<A>(heads, [&](int64_t head, auto size) {
+        constexpr int G = size;
+        const int64_t at = row * heads + head;
+        const A* stats = static_cast<const A*>(b.stats) + row * 2 * heads + head;
+        auto delta = head_dots<G>(static_cast<const T*>(b.grad_out) + at * p.channels,
+                                  static_cast<const T*>(b.out) + at * p.channels, p.channels);
+        if (b.attention_delta != nullptr) delta += load<G>(static_cast<A*>(b.grad_score_dst) + at);
+        A* record = static_cast<A*>(b.records) + 4 * at;
+        store(record, load<G>(static_cast<const A*>(p.score_dst) + at));
+        store(record + G, load<G>(stats));
+        store(record + 2 * G, load<G>(stats + heads));
+        store(record + 3 * G, delta);
+      });
+    }
+  });
+}
+
+/// What the edges of one batch carry across the gather, for one group of heads.
+template <class A, int G>
+struct EdgeState {
+  EdgeValues<A, G> kept;     ///< a * keep
+  EdgeValues<A, G> weights;  ///< a * keep * edge_weight
+  EdgeValues<A, G> slopes;   ///< leaky_relu'
+  EdgeValues<A, G> offsets;  ///< a * delta
+  EdgeValues<A, G> dots;     ///< <g[i], x[j]>, and 1 / sum until the gather
+};
+
+template <class A, int G>
+[[gnu::noinline]] void recompute_weights(const gat::Problem& p, const gat::Backward& b,
+                                         const Batch& batch, int64_t head, EdgeState<A, G>& s) {
+  using V = Vec<A, G>;
+  const int64_t heads = p.heads;
+  const auto slope = static_cast<A>(p.negative_slope);
+  const int32_t* targets = p.by_source.neighbors + batch.first_edge;
+  const int32_t* upcoming = batch.ahead(p.by_source.neighbors, p.edges, kScoreLookahead);
+  const int64_t* edge_ids = p.by_source.edge_ids + batch.first_edge;
+  const A* records = static_cast<const A*>(b.records) + 4 * head;
+  const A* score_src = static_cast<const A*>(p.score_src) + batch.first_row * heads + head;
+  const A* edge_score = static_cast<const A*>(p.edge_score);
+  // Subtracted in a pass of its own: fused into an FMA, it would not round as it did in forward.
+  EdgeValues<A, G> maxima;
+  maxima.pad(batch.edges);
+  s.weights.pad(batch.edges);
+  s.slopes.pad(batch.edges);
+  s.offsets.pad(batch.edges);
+  s.dots.pad(batch.edges);
+  for (int row = 0; row < batch.rows; ++row) {
+    const V own = load<G>(score_src + row * heads);
+    const int end = batch.starts[row + 1];
+    for (int e = batch.starts[row]; e < end; ++e) {
+      for (int line = 0; line < 4 * G; line += 16) {
+        prefetch(records + upcoming[e] * 4 * heads + line);
+      }
+      const A* record = records + targets[e] * 4 * heads;
+      V z = own + load<G>(record);
+      if (edge_score != nullptr) z += load<G>(edge_score + edge_ids[e] * heads + head);
+      const V factor = leaky_slope(z, slope);
+      s.slopes.set(e, factor);
+      s.weights.set(e, z * factor);
+      maxima.set(e, load<G>(record + G));
+      s.dots.set(e, load<G>(record + 2 * G));
+      s.offsets.set(e, load<G>(record + 3 * G));
+    }
+  }
+  const bool dropout = p.dropout.seed != nullptr;
+  if (dropout) dropout_factors(p.dropout, edge_ids, batch.edges, head, s.kept);
+  for (int i = 0; i < batch.edges * G; i += kLanes<A>) {
+    const Vec<A> a = exp(s.weights.flat(i) - maxima.flat(i)) * s.dots.flat(i);
+    const Vec<A> kept = dropout ? a * s.kept.flat(i) : a;
+    s.offsets.set_flat(i, a * s.offsets.flat(i));
+    s.kept.set_flat(i, kept);
+    s.weights.set_flat(i, kept);
+  }
+  if (const A* edge_weight = static_cast<const A*>(p.edge_weight)) {
+    for (int e = 0; e < batch.edges; ++e)
+      s.weights.set(e, s.kept.get(e) * edge_weight[edge_ids[e]]);
+  }
+}
+
+template <class A, int G>
+[[gnu::noinline]] void score_gradients(const gat::Problem& p, const gat::Backward& b,
+                                       const Batch& batch, int64_t head, EdgeState<A, G>& s) {
+  const int64_t heads = p.heads;
+  const int64_t* edge_ids = p.by_source.edge_ids + batch.first_edge;
+  const auto at = [&](int e) { return edge_ids[e] * heads + head; };
+  if (A* grad = static_cast<A*>(b.grad_edge_weight)) {
+    for (int e = 0; e < batch.edges; ++e) store(grad + at(e), s.kept.get(e) * s.dots.get(e));
+  }
+  if (const A* grad = static_cast<const A*>(b.grad_attention)) {
+    for (int e = 0; e < batch.edges; ++e) {
+      s.offsets.set(e, s.offsets.get(e) - s.kept.get(e) * load<G>(grad + at(e)));
+    }
+  }
+  EdgeValues<A, G>& dz = s.dots;
+  for (int i = 0; i < batch.edges * G; i += kLanes<A>) {
+    dz.set_flat(i, (s.weights.flat(i) * s.dots.flat(i) - s.offsets.flat(i)) * s.slopes.flat(i));
+  }
+  A* edge_dz = static_cast<A*>(b.edge_dz) + batch.first_edge * heads + head;
+  for (int e = 0; e < batch.edges; ++e) store(edge_dz + e * heads, dz.get(e));
+  if (A* grad = static_cast<A*>(b.grad_edge_score)) {
+    for (int e = 0; e < batch.edges; ++e) store(grad + at(e), dz.get(e));
+  }
+  A* sums = batch.result<A>(b.grad_score_src, b.piece_sums, heads) + head;
+  for (int row = 0; row < batch.rows; ++row) {
+    store(sums + row * heads, dz.sum(batch.starts[row], batch.starts[row + 1]));
+  }
+}
+
+template <class T>
+void gat_backward(const gat::Problem& p, const gat::Backward& b) {
+  using A = Sum<T>;
+  const int64_t width = p.heads * p.channels;
+  // grad_score_dst holds the attention's share of delta until the records are written.
+  if (b.attention_delta != nullptr) sum_by_target<A>(p, b, b.attention_delta, p.by_target.edge_ids);
+  write_records<T>(p, b);
+  for_each_batch(p.by_source, p.edges, width, [&](const Batch& batch) {
+    for_each_group<A>(p.heads, [&](int64_t head, auto size) {
+      constexpr int G = size;
+      EdgeState<A, G> state;
+      recompute_weights(p, b, batch, head, state);
+      auto g = make_gather<T>(p, p.by_source, batch, head, G, b.grad_out, b.grad_x, b.piece_rows);
+      g.weights = state.weights.data;
+      g.dots = state.dots.data;
+      g.own_features = static_cast<const T*>(p.x) + batch.first_row * width + head * p.channels;
+      gather<T, true>(g);
+      score_gradients(p, b, batch, head, state);
+    });
+  });
+  sum_hub_pieces<T>(p.by_source, b.piece_rows, b.grad_x, width);
+  sum_hub_pieces<A>(p.by_source, b.piece_sums, b.grad_score_src, p.heads);
+  sum_by_target<A>(p, b, b.edge_dz, p.source_positions);
+}
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -1,0 +1,99 @@
+// What the GAT kernels are given. Every array is dense and row-major.
+//
+// For edge e from source j to target i, and each head:
+//   z[e]   = leaky_relu(score_src[j] + score_dst[i] + edge_score[e])
+//   a[e]   = exp(z[e] - max[i]) / sum[i]                  the softmax over i's edges
+//   out[i] = sum of a[e] * keep[e] * edge_weight[e] * x[j]
+// Backward recomputes a[e] from max and sum. With g the gradient of out:
+//   da[e]  = keep[e] * (edge_weight[e] * <g[i], x[j]> + grad_attention[e])
+//   dz[e]  = a[e] * (da[e] - delta[i]) * leaky_relu',     delta[i] = sum of a[e] * da[e]
+// and delta[i] is <g[i], out[i]> plus the attention's share, so it needs no pass over x.
+#pragma once
+
+#include "platform/random.hpp"
+#include "platform/scalar.hpp"
+
+namespace hearth::kernels::gat {
+
+/// A row with more edges than this is a hub. Hubs are cut into pieces of this many edges, which
+/// are worked on apart and merged in order, so results don't depend on who did which.
+inline constexpr int kPieceEdges = 256;
+
+/// The edges grouped by one of their ends, each group in the caller's order.
+struct Adjacency {
+  int64_t rows = 0;
+  int64_t hubs = 0;
+  int64_t pieces = 0;
+  const int64_t* offsets = nullptr;     ///< [rows + 1] where each row's edges start
+  const int32_t* neighbors = nullptr;   ///< [edges] the other end
+  const int64_t* edge_ids = nullptr;    ///< [edges] the position in the caller's order
+  const int64_t* hub_rows = nullptr;    ///< [hubs]
+  const int64_t* hub_pieces = nullptr;  ///< [hubs + 1] each hub's first piece
+  const int64_t* piece_hubs = nullptr;  ///< [pieces]
+};
+
+/// A run of one row's edges.
+struct Segment {
+  int64_t row;
+  int64_t begin;
+  int64_t end;
+};
+
+HEARTH_INLINE Segment piece_segment(const Adjacency& adjacency, int64_t piece) {
+  const int64_t hub = adjacency.piece_hubs[piece];
+  const int64_t row = adjacency.hub_rows[hub];
+  const int64_t begin = adjacency.offsets[row] + (piece - adjacency.hub_pieces[hub]) * kPieceEdges;
+  return {row, begin, min(begin + kPieceEdges, adjacency.offsets[row + 1])};
+}
+
+/// Arrays marked T hold `dtype`; the other untyped ones hold its sum type.
+struct Problem {
+  Adjacency by_target;
+  Adjacency by_source;
+  const int64_t* source_positions = nullptr;  ///< [edges] from `by_target` order to `by_source`'s
+  int64_t edges = 0;
+  int64_t heads = 0;
+  int64_t channels = 0;
+  DType dtype = DType::Float32;
+  const void* x = nullptr;            ///< T [sources, heads, channels]
+  const void* score_src = nullptr;    ///< [sources, heads]
+  const void* score_dst = nullptr;    ///< [targets, heads]
+  const void* edge_score = nullptr;   ///< [edges, heads], or null
+  const void* edge_weight = nullptr;  ///< [edges], or null
+  double negative_slope = 0;
+  DropoutRate dropout;  ///< The mask's row is the edge id, and its column the head.
+};
+
+struct Forward {
+  void* out = nullptr;          ///< T [targets, heads, channels]
+  void* stats = nullptr;        ///< [targets, 2, heads]: max, then 1 / sum (0 for an empty row)
+  void* attention = nullptr;    ///< [edges, heads] a * keep, or null
+  void* piece_rows = nullptr;   ///< scratch [target pieces, heads, channels]
+  void* piece_stats = nullptr;  ///< scratch [target pieces, 2, heads]
+};
+
+struct Backward {
+  const void* grad_out = nullptr;         ///< T [targets, heads, channels]
+  const void* out = nullptr;              ///< T [targets, heads, channels]
+  const void* stats = nullptr;            ///< from forward
+  const void* grad_attention = nullptr;   ///< [edges, heads], or null
+  const void* attention_delta = nullptr;  ///< [edges, heads] attention * its gradient, or null
+  void* grad_x = nullptr;                 ///< T [sources, heads, channels]
+  void* grad_score_src = nullptr;         ///< [sources, heads]
+  void* grad_score_dst = nullptr;         ///< [targets, heads]
+  void* grad_edge_score = nullptr;        ///< [edges, heads], or null
+  void* grad_edge_weight = nullptr;       ///< [edges, heads], to be summed over heads, or null
+  void* records = nullptr;                ///< scratch [targets, 4 * heads]
+  void* edge_dz = nullptr;                ///< scratch [edges, heads], in `by_source` order
+  void* piece_rows = nullptr;             ///< scratch [source pieces, heads, channels]
+  void* piece_sums = nullptr;             ///< scratch [the larger count of pieces, heads]
+};
+
+/// One build of the kernels. They write every element of every output, and need heads and channels
+/// above zero. `stream` is the GPU stream, unused on the CPU.
+struct Kernels {
+  void (*forward)(const Problem&, const Forward&, void* stream);
+  void (*backward)(const Problem&, const Backward&, void* stream);
+};
+
+}  // namespace hearth::kernels::gat

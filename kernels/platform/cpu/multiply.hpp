@@ -1,0 +1,63 @@
+// Small matrix products in register tiles, for kernels that work on a block while it is in cache.
+// A BLAS call would pack both operands first, which at these sizes costs as much as it saves.
+#pragma once
+
+#include "platform/cpu/product.hpp"
+#include "platform/cpu/simd.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+inline constexpr int kTileVectors = kVectorRegisters / 8;
+
+template <class A, int Rows, int Vectors>
+HEARTH_INLINE void multiply_tile(const Product<A>& p, int64_t row, int64_t column) {
+  constexpr int W = kLanes<A>;
+  const A* a = p.a + row * p.a_row;
+  const A* b = p.b + column;
+  A* c = p.c + row * p.c_row + column;
+  Vec<A> sums[Rows][Vectors] = {};
+  for (int64_t k = 0; k < p.depth; ++k, a += p.a_column, b += p.b_row) {
+    Vec<A> across[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) across[v] = load<W>(b + v * W);
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+      const A factor = a[r * p.a_row];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * across[v];
+    }
+  }
+#pragma GCC unroll 12
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      A* to = c + r * p.c_row + v * W;
+      store(to, p.accumulate ? sums[r][v] + load<W>(to) : sums[r][v]);
+    }
+  }
+}
+
+/// One panel of columns, down the rows from `row`, in the tallest tiles that fit.
+template <class A, int Vectors, int Rows = (Vectors * 2 > kTileVectors ? 6 : 8)>
+HEARTH_INLINE void multiply_panel(const Product<A>& p, int64_t column, int64_t row = 0) {
+  // Eight rows go better as four and four than as six and two.
+  for (; row + Rows <= p.rows && (Rows != 6 || p.rows - row != 8); row += Rows) {
+    multiply_tile<A, Rows, Vectors>(p, row, column);
+  }
+  if constexpr (Rows > 1) multiply_panel<A, Vectors, (Rows > 4 ? 4 : Rows / 2)>(p, column, row);
+}
+
+template <class A, int Vectors = kTileVectors>
+HEARTH_INLINE void multiply_from(const Product<A>& p, int64_t column) {
+  constexpr int kWidth = Vectors * kLanes<A>;
+  for (; column + kWidth <= p.columns; column += kWidth) multiply_panel<A, Vectors>(p, column);
+  if constexpr (Vectors > 1) multiply_from<A, Vectors - 1>(p, column);
+}
+
+template <class A>
+[[gnu::noinline]] void multiply(const Product<A>& product) {
+  const Product<A> p = product;  // A local copy, which no store can alias.
+  multiply_from(p, 0);
+}
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

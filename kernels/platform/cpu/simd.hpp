@@ -1,0 +1,254 @@
+// Vectors for CPU kernels, on the vector extensions of GCC and Clang.
+//
+// A kernel file is compiled once per instruction set, with HEARTH_ISA naming its namespace.
+// LibTorch's at::vec has one width per build and is scalar on baseline x86; these kernels need
+// several widths in one file, and SSE2 and NEON at full speed.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "platform/scalar.hpp"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr const char* kIsaName = "avx512";
+inline constexpr int kVectorBytes = 64;
+inline constexpr int kVectorRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr const char* kIsaName = "avx2";
+inline constexpr int kVectorBytes = 32;
+inline constexpr int kVectorRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr const char* kIsaName = "baseline";
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorRegisters = 32;
+#else
+inline constexpr const char* kIsaName = "baseline";
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorRegisters = 16;
+#endif
+
+/// The type in which elements of `T` are summed.
+template <class T>
+using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+/// Lanes in the widest vector of `A`. Float64 serves gradient checks, and stays scalar.
+template <class A>
+inline constexpr int kLanes = std::is_same_v<A, double> ? 1 : kVectorBytes / 4;
+
+template <class T, int N>
+struct VectorOf {
+  using type [[gnu::vector_size(N * sizeof(T))]] = T;
+};
+
+template <class T>
+struct VectorOf<T, 1> {
+  using type = T;
+};
+
+/// `N` lanes of `T`. One lane is plain `T`, and everything below takes that too.
+template <class T, int N = kLanes<T>>
+using Vec = typename VectorOf<T, N>::type;
+
+template <class V>
+inline constexpr int kLanesOf = std::is_arithmetic_v<V> ? 1 : static_cast<int>(sizeof(V) / 4);
+
+template <class To, class From>
+HEARTH_INLINE To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+template <class V, class T>
+HEARTH_INLINE V splat(T value) {
+  return value - V{};  // Unlike adding zero, this is exact for -0 and so costs nothing.
+}
+
+template <class To, class From>
+HEARTH_INLINE To convert(From value) {
+  if constexpr (std::is_arithmetic_v<From>) {
+    return static_cast<To>(value);
+  } else {
+    return __builtin_convertvector(value, To);
+  }
+}
+
+template <class V>
+HEARTH_INLINE V load_raw(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <class V>
+HEARTH_INLINE void store_raw(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof(V));
+}
+
+/// Into the second-level cache, which keeps far more misses in flight than the first.
+HEARTH_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+template <int N>
+HEARTH_INLINE Vec<uint32_t, N> load_widened(const void* from) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) {
+    return bit_cast<Vec<uint32_t, N>>(_mm512_maskz_cvtepu16_epi32(0xffff, load_raw<__m256i>(from)));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    return bit_cast<Vec<uint32_t, N>>(_mm256_cvtepu16_epi32(load_raw<__m128i>(from)));
+  }
+#endif
+  return convert<Vec<uint32_t, N>>(load_raw<Vec<uint16_t, N>>(from));
+}
+
+template <int N>
+HEARTH_INLINE Vec<float, N> load_half(const Half* from) {
+  using F = Vec<float, N>;
+  using U = Vec<uint32_t, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xffff, load_raw<__m256i>(from));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return _mm256_cvtph_ps(load_raw<__m128i>(from));
+  if constexpr (N == 4) return _mm_cvtph_ps(_mm_loadu_si64(from));
+#endif
+  const U bits = load_widened<N>(from);
+  const U shifted = (bits & 0x7fffU) << 13;
+  const U normal = shifted + (112U << 23);
+  const U subnormal = bit_cast<U>(bit_cast<F>(normal + (1U << 23)) - 0x1p-14F);
+  const U finite = shifted < (1U << 23) ? subnormal : normal;
+  const U magnitude = shifted >= (31U << 23) ? shifted | 0x7f800000U : finite;
+  return bit_cast<F>(magnitude | ((bits & 0x8000U) << 16));
+}
+
+template <int N>
+HEARTH_INLINE Vec<uint16_t, N> to_half_bits(Vec<float, N> value) {
+  using F = Vec<float, N>;
+  using U = Vec<uint32_t, N>;
+  using H = Vec<uint16_t, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return bit_cast<H>(_mm512_maskz_cvtps_ph(0xffff, value, 0));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return bit_cast<H>(_mm256_cvtps_ph(value, 0));
+#endif
+  const U bits = bit_cast<U>(value);
+  const U magnitude = bits & 0x7fffffffU;
+  // Adding one half moves a subnormal's bits to the bottom, rounded by the addition itself.
+  const U subnormal = bit_cast<U>(bit_cast<F>(magnitude) + 0.5F) - (126U << 23);
+  const U normal = (magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
+  const U finite = magnitude < (113U << 23) ? subnormal : normal;
+  const U special = magnitude > 0x7f800000U ? splat<U>(0x7e00U) : splat<U>(0x7c00U);
+  return convert<H>((magnitude >= (143U << 23) ? special : finite) | ((bits >> 16) & 0x8000U));
+}
+
+/// Reads `N` elements, at any alignment, as their sum type.
+template <int N, class T>
+HEARTH_INLINE Vec<Sum<T>, N> load(const T* from) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return load_half<N>(from);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return bit_cast<Vec<float, N>>(load_widened<N>(from) << 16);
+  } else {
+    return load_raw<Vec<T, N>>(from);
+  }
+}
+
+/// Writes every lane of `value`, at any alignment, rounding to nearest even.
+template <class T, class V>
+HEARTH_INLINE void store(T* to, V value) {
+  constexpr int N = kLanesOf<V>;
+  if constexpr (std::is_same_v<T, Half>) {
+    store_raw(to, to_half_bits<N>(value));
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    using U = Vec<uint32_t, N>;
+    const U bits = bit_cast<U>(value);
+    const U rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+    const U nan = splat<U>(0x7fc0U);
+    store_raw(to, convert<Vec<uint16_t, N>>((bits & 0x7fffffffU) > 0x7f800000U ? nan : rounded));
+  } else {
+    static_assert(sizeof(V) == N * sizeof(T));
+    store_raw(to, value);
+  }
+}
+
+/// Sums neighbouring lanes of `a` followed by `b`, into as many lanes as there are indices.
+template <class V, int... I>
+HEARTH_INLINE auto add_pairs(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
+  if constexpr (sizeof...(I) == 1) {
+    return a[0] + a[1];
+  } else {
+    return __builtin_shufflevector(a, b, (2 * I)...) +
+           __builtin_shufflevector(a, b, (2 * I + 1)...);
+  }
+}
+
+/// Lane k of the result is the sum of all lanes of `v[k]`. `K` is a power of two, at most the
+/// width.
+template <int K, int Left = K, class V>
+HEARTH_INLINE auto sum_each(const V* v) {
+  constexpr int N = kLanesOf<V>;
+  if constexpr (Left > 1) {
+    V merged[Left / 2];
+    for (int k = 0; k < Left / 2; ++k) {
+      merged[k] = add_pairs(v[2 * k], v[2 * k + 1], std::make_integer_sequence<int, N>{});
+    }
+    return sum_each<K, Left / 2>(merged);
+  } else if constexpr (N > K) {
+    const auto narrower = add_pairs(v[0], v[0], std::make_integer_sequence<int, N / 2>{});
+    return sum_each<K, 1>(&narrower);
+  } else {
+    return v[0];
+  }
+}
+
+template <class V>
+HEARTH_INLINE auto sum_lanes(V v) {
+  return sum_each<1>(&v);
+}
+
+/// e^x for x below 88, within 3 ulp. Results under e^-87 become zero, and NaN stays NaN.
+template <class V>
+HEARTH_INLINE V exp(V x) {
+  if constexpr (std::is_same_v<V, double>) {
+    return __builtin_exp(x);
+  } else {
+    using U = Vec<uint32_t, kLanesOf<V>>;
+    constexpr float kRounder = 0x1.8p23F + 127;  // Leaves the biased exponent in the low bits.
+    const V shifted = x * 0x1.715476p0F + kRounder;
+    const V n = shifted - kRounder;
+    const V r = (x - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;  // x - n ln 2, in two exact steps
+    const V p = (((r * 0.00829031784F + 0.04189796F) * r + 0.166676357F) * r + 0.499991506F) * r +
+                0.999999702F;
+    const V scale = bit_cast<V>(bit_cast<U>(shifted) << 23);
+    return x < -87.0F ? V{} : (p * r + 1.0F) * scale;
+  }
+}
+
+/// Calls `body(T{})` with the storage type of `dtype`.
+template <class F>
+HEARTH_INLINE auto with_type(DType dtype, const F& body) {
+  switch (dtype) {
+    case DType::Float16: return body(Half{});
+    case DType::BFloat16: return body(BFloat16{});
+    case DType::Float64: return body(double{});
+    default: return body(float{});
+  }
+}
+
+/// Calls `body(index, width)` over `count` elements: whole vectors, then one lane at a time.
+template <class A, class F>
+HEARTH_INLINE void for_each_vector(int64_t count, const F& body) {
+  int64_t i = 0;
+  for (; i + kLanes<A> <= count; i += kLanes<A>) body(i, std::integral_constant<int, kLanes<A>>{});
+  for (; i < count; ++i) body(i, std::integral_constant<int, 1>{});
+}
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

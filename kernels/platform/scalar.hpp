@@ -1,0 +1,58 @@
+// Element types, and the few scalar helpers that CPU and GPU kernels share.
+#pragma once
+
+#include <cstdint>
+
+// Shared helpers are always inlined: an out-of-line copy made for AVX-512 could otherwise be the
+// one that the linker keeps for baseline code.
+#if defined(__CUDACC__) || defined(__HIP__)
+#define HEARTH_INLINE __attribute__((host, device, always_inline)) inline
+#else
+#define HEARTH_INLINE __attribute__((always_inline)) inline
+#endif
+
+namespace hearth::kernels {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+/// How elements are stored. Sums are kept in float64 for Float64 and in float32 for the rest.
+enum class DType : uint8_t { Float32, Float16, BFloat16, Float64 };
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class T>
+HEARTH_INLINE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+HEARTH_INLINE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+HEARTH_INLINE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+HEARTH_INLINE constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+/// Where a running maximum starts. It is finite, so scores that are all -inf give zeros, not NaN.
+template <class A>
+inline constexpr A kLowest = static_cast<A>(sizeof(A) == 8 ? -1.7e308 : -3.4e38);
+
+}  // namespace hearth::kernels

@@ -1,0 +1,38 @@
+// What the hearth command and the example trainers share: arguments, errors and the JSON result.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <c10/util/Exception.h>
+
+#include <functional>
+#include <iostream>
+
+namespace hearth::cli {
+
+/// Lets `define` add options and callbacks, then parses and runs. Returns the exit status: 2 for
+/// bad arguments and 1 for any other error, each reported on one line of standard error.
+inline int run_program(const char* name, const char* description, int argc, char** argv,
+                       const std::function<void(CLI::App&)>& define) noexcept {
+  const auto fail = [&](std::string_view message, int status) {
+    std::cerr << name << ": " << message.substr(0, message.find('\n')) << '\n';
+    return status;
+  };
+  try {
+    CLI::App app(description, name);
+    app.option_defaults()->always_capture_default();
+    define(app);
+    try {
+      app.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app.exit(error);
+      return fail(std::string(error.what()) + "; see --help", 2);
+    }
+    return std::cout.flush() ? 0 : fail("cannot write to standard output", 1);
+  } catch (const c10::Error& error) {
+    return fail(error.what_without_backtrace(), 1);
+  } catch (const std::exception& error) {
+    return fail(error.what(), 1);
+  }
+}
+
+}  // namespace hearth::cli

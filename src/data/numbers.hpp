@@ -1,0 +1,26 @@
+// Numbers as programs write them, and as people and spreadsheets do.
+#pragma once
+
+#include <hearth/data/text_options.hpp>
+
+#include <charconv>
+#include <optional>
+#include <string_view>
+
+namespace hearth::data::detail {
+
+/// The number that is the whole of `text`, in C's notation.
+template <class T>
+std::optional<T> plain_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  T value{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+}
+
+/// A finite number with `mark` (Point or Comma) before its decimals. It may have thousands in
+/// groups of three, a currency sign, and a minus before or after it or brackets around it.
+std::optional<double> written_number(std::string_view text, DecimalMark mark);
+
+}  // namespace hearth::data::detail

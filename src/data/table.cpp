@@ -1,0 +1,145 @@
+#include "data/table.hpp"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "data/numbers.hpp"
+
+namespace hearth::data::detail {
+namespace {
+
+constexpr int64_t kMaxPreambleLines = 1000;
+
+bool is_whole(std::optional<double> value) {
+  return value && std::abs(*value) <= 0x1p53 && *value == std::floor(*value);
+}
+
+}  // namespace
+
+Table::Table(const std::filesystem::path& path, const TableShape& shape, DecimalMark mark)
+    : file_(path), mark_(mark) {
+  std::vector<Records> readings;
+  for (const char delimiter : {'\t', ';', ',', '|', kBlanks}) {
+    if (Records records(file_, delimiter); records.next()) readings.push_back(std::move(records));
+  }
+  if (readings.empty()) file_.fail(0, "the file is empty; expected " + shape.description);
+  // The first line that makes sense under any delimiter decides.
+  while (!readings.empty()) {
+    const auto earliest = std::ranges::min_element(readings, {}, &Records::line);
+    if (try_start(shape, *earliest)) return;
+    if (earliest->line() > kMaxPreambleLines || !earliest->next()) readings.erase(earliest);
+  }
+  file_.fail(0, "found no table; expected " + shape.description);
+}
+
+bool Table::try_start(const TableShape& shape, const Records& candidate) {
+  names_.clear();
+  for (const std::string_view field : candidate.fields()) names_.push_back(normalized(field));
+  const auto present = [&](const ColumnNames& names) { return find(names).has_value(); };
+  // A comment in prose may hold the right words too, but it is no header.
+  const bool prose = candidate.delimiter() == kBlanks && candidate.is_comment();
+  if (!prose && std::ranges::all_of(shape.required, present)) {
+    header_ = candidate.fields();
+  } else if (shape.is_first_row && !candidate.is_comment() &&
+             shape.is_first_row(candidate.fields())) {
+    names_.clear();
+    on_first_row_ = true;
+  } else {
+    return false;
+  }
+  start_ = records_ = candidate;
+  width_ = candidate.fields().size();
+  while (candidate.fields()[width_ - 1].empty()) --width_;
+  return true;
+}
+
+std::optional<size_t> Table::find(const ColumnNames& names) const {
+  for (const std::string_view name : names) {
+    const auto found = std::ranges::find(names_, name);
+    if (found != names_.end()) return found - names_.begin();
+  }
+  return std::nullopt;
+}
+
+bool Table::next() {
+  while (std::exchange(on_first_row_, false) || records_.next()) {
+    const auto& fields = records_.fields();
+    if (records_.is_comment() || fields == header_) continue;
+    for (size_t extra = std::max(width_, header_.size()); extra < fields.size(); ++extra) {
+      if (fields[extra].starts_with('#')) break;
+      if (fields[extra].empty()) continue;
+      fail(c10::str("the row has ", fields.size(), " fields; expected ", width_, ", as in line ",
+                    start_.line()));
+    }
+    return true;
+  }
+  return false;
+}
+
+std::string_view Table::text(size_t column) const {
+  return column < records_.fields().size() ? records_.fields()[column] : std::string_view();
+}
+
+void Table::reject(size_t column, const std::string& expected) const {
+  const std::string name = column < header_.size() ? "column " + excerpt(header_[column])
+                                                   : c10::str("field ", column + 1);
+  fail(c10::str(name, " is ", text(column).empty() ? "empty" : excerpt(text(column)), "; expected ",
+                expected));
+}
+
+/// Looks through the table for a number that only one convention can read.
+void Table::settle_decimal_mark(size_t column, bool whole) {
+  Records scan = start_;
+  do {
+    for (size_t i = 0; i < scan.fields().size(); ++i) {
+      const auto point = written_number(scan.fields()[i], DecimalMark::Point);
+      const auto comma = written_number(scan.fields()[i], DecimalMark::Comma);
+      const bool counts = whole && i == column;
+      const bool as_point = counts ? is_whole(point) : point.has_value();
+      if (as_point == (counts ? is_whole(comma) : comma.has_value())) continue;
+      mark_ = as_point ? DecimalMark::Point : DecimalMark::Comma;
+      return;
+    }
+  } while (scan.next());
+  // Programs write points, and commas between fields go with them.
+  const bool has_comma = text(column).find(',') != std::string::npos;
+  if (records_.delimiter() != ',' && (records_.delimiter() == ';' || has_comma)) {
+    reject(column,
+           "something in the file to show whether its mark is for decimals or thousands; "
+           "set the decimal mark option to point or comma");
+  }
+  mark_ = DecimalMark::Point;
+}
+
+std::optional<double> Table::read_number(size_t column, bool whole) {
+  const std::string_view field = text(column);
+  if (mark_ == DecimalMark::Auto) {
+    const auto point = written_number(field, DecimalMark::Point);
+    const auto comma = written_number(field, DecimalMark::Comma);
+    if (point == comma) return point;
+    if (point && comma) {
+      settle_decimal_mark(column, whole);
+    } else {
+      mark_ = point ? DecimalMark::Point : DecimalMark::Comma;
+    }
+  }
+  return written_number(field, mark_);
+}
+
+double Table::number(size_t column) {
+  const auto value = read_number(column, /*whole=*/false);
+  if (!value) reject(column, "a finite number");
+  return *value;
+}
+
+int64_t Table::integer(size_t column) {
+  if (const auto plain = plain_number<int64_t>(text(column))) return *plain;
+  const auto value = read_number(column, /*whole=*/true);
+  if (!value || !is_whole(value)) reject(column, "a whole number");
+  return static_cast<int64_t>(*value);
+}
+
+}  // namespace hearth::data::detail

@@ -1,0 +1,16 @@
+// The parts of `probe_hardware`.
+#pragma once
+
+#include <hearth/device/hardware.hpp>
+
+namespace hearth::detail {
+
+CpuInfo probe_cpu();
+
+/// Fills the CPU and `topology_gpus`.
+HardwareInfo read_topology_file(const std::filesystem::path& xml);
+
+/// Asks the vendor's runtime, which creates no context. Empty in a build without a GPU back end.
+std::optional<AcceleratorInfo> describe_gpu(int index);
+
+}  // namespace hearth::detail

@@ -1,0 +1,35 @@
+// A config merged with the HEARTH_* variables, remembering where each value came from.
+#pragma once
+
+#include <hearth/device/config.hpp>
+
+#include <map>
+
+namespace hearth::detail {
+
+template <class T>
+struct Asked {
+  std::optional<T> value;
+  std::string origin;  ///< "requested", or the variable that set it.
+};
+
+struct Request {
+  /// Throws for a value that is out of range, or a variable that cannot be read.
+  Request(const HardwareConfig& config, const std::map<std::string, std::string>& environment);
+
+  Asked<std::string> device;
+  Asked<Precision> precision;
+  Asked<double> memory_fraction;
+  Asked<int> threads;
+  Asked<int> interop_threads;
+  Asked<bool> tf32;
+  Asked<bool> cudnn_benchmark;
+  Asked<bool> onednn;
+  Asked<bool> flash_attention;
+  Asked<bool> channels_last;
+  Asked<bool> deterministic;
+  Asked<bool> mps_fallback;
+  Asked<LogLevel> log_level;
+};
+
+}  // namespace hearth::detail

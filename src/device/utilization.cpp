@@ -1,0 +1,73 @@
+// Cards are matched by PCI address: these libraries ignore *_VISIBLE_DEVICES, so their indices
+// differ from LibTorch's. Every function returns 0 for success.
+#include <dlfcn.h>
+#include <hearth/device/detail/utilization.hpp>
+
+#include <cstdio>
+
+namespace hearth::detail {
+namespace {
+
+class Library {
+ public:
+  /// Opens the first of `names` that exists, and keeps it for the rest of the process.
+  Library(std::initializer_list<const char*> names) {
+    for (const char* name : names) {
+      if (handle_ == nullptr) handle_ = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    }
+  }
+
+  template <class... Arguments>
+  bool call(const char* name, Arguments... arguments) const {
+    void* symbol = handle_ != nullptr ? dlsym(handle_, name) : nullptr;
+    return symbol != nullptr && reinterpret_cast<int (*)(Arguments...)>(symbol)(arguments...) == 0;
+  }
+
+ private:
+  void* handle_ = nullptr;
+};
+
+std::optional<double> from_nvml(const std::string& pci_address) {
+  static const Library nvml{"libnvidia-ml.so.1"};
+  static const bool started = nvml.call("nvmlInit_v2");
+  void* card = nullptr;
+  struct {
+    unsigned gpu;
+    unsigned memory;
+  } percent{};
+  if (started && nvml.call("nvmlDeviceGetHandleByPciBusId_v2", pci_address.c_str(), &card) &&
+      nvml.call("nvmlDeviceGetUtilizationRates", card, &percent)) {
+    return percent.gpu / 100.0;
+  }
+  return std::nullopt;
+}
+
+std::optional<double> from_rocm_smi(const std::string& pci_address) {
+  static const Library smi{"librocm_smi64.so", "librocm_smi64.so.1", "librocm_smi64.so.7",
+                           "/opt/rocm/lib/librocm_smi64.so"};
+  static const bool started = smi.call("rsmi_init", uint64_t{0});
+  uint32_t count = 0;
+  if (!started || !smi.call("rsmi_num_monitor_devices", &count)) return std::nullopt;
+  for (uint32_t index = 0; index < count; ++index) {
+    uint64_t id = 0;  // domain << 32 | partition << 28 | bus << 8 | device << 3 | function
+    if (!smi.call("rsmi_dev_pci_id_get", index, &id)) continue;
+    std::array<char, 32> address{};
+    std::snprintf(address.data(), address.size(), "%04x:%02x:%02x.0",
+                  static_cast<unsigned>(id >> 32), static_cast<unsigned>(id >> 8) & 0xffU,
+                  static_cast<unsigned>(id >> 3) & 0x1fU);
+    uint32_t percent = 0;
+    if (pci_address == address.data() && smi.call("rsmi_dev_busy_percent_get", index, &percent)) {
+      return percent / 100.0;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<double> gpu_utilization(const AcceleratorInfo& card) {
+  if (card.backend == Backend::Cuda) return from_nvml(card.pci_address);
+  return card.backend == Backend::Rocm ? from_rocm_smi(card.pci_address) : std::nullopt;
+}
+
+}  // namespace hearth::detail

@@ -1,0 +1,109 @@
+#include "ops/dispatch.hpp"
+
+#include <ATen/Version.h>
+#include <c10/util/StringUtil.h>
+#include <hearth/ops/detail/cpu_kernels.hpp>
+
+#include <atomic>
+#include <utility>
+
+namespace hearth {
+namespace {
+
+using kernels::KernelSet;
+
+thread_local Path forced_path = Path::Auto;
+thread_local PathReport last_report;
+
+std::vector<const KernelSet*> runnable_cpu_kernels() {
+  std::vector<const KernelSet*> sets{&kernels::cpu::baseline::kKernels};
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back(&kernels::cpu::avx2::kKernels);
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq")) {
+    sets.push_back(&kernels::cpu::avx512::kKernels);
+  }
+#endif
+  return sets;
+}
+
+std::atomic<const KernelSet*>& cpu_kernels() {
+  static std::atomic<const KernelSet*> selected = [] {
+    const std::string capability = at::get_cpu_capability();
+    const size_t level = capability == "AVX512" ? 2 : static_cast<size_t>(capability == "AVX2");
+    const auto sets = runnable_cpu_kernels();
+    return sets[std::min(level, sets.size() - 1)];
+  }();
+  return selected;
+}
+
+const KernelSet* find_kernels(Path path, c10::Device device) {
+  if (path == Path::CpuKernel && (device.is_cpu() || device.is_meta())) return cpu_kernels();
+  return nullptr;
+}
+
+}  // namespace
+
+std::string_view to_string(Path path) {
+  switch (path) {
+    case Path::CpuKernel: return "cpu";
+    case Path::GpuKernel: return "gpu";
+    case Path::Composite: return "composite";
+    default: return "auto";
+  }
+}
+
+PathReport last_path() { return last_report; }
+
+namespace detail {
+
+Path exchange_forced_path(Path path) { return std::exchange(forced_path, path); }
+
+Path choose_path(const char* op, c10::Device device, c10::ScalarType dtype, std::string obstacle) {
+  const Path native = device.is_cuda() ? Path::GpuKernel : Path::CpuKernel;
+  const Path path = forced_path == Path::Auto ? native : forced_path;
+  const KernelSet* set = find_kernels(path, device);
+  if (path == Path::Composite) {
+    obstacle = "forced";
+  } else if (set == nullptr) {
+    obstacle = c10::str("this build has no ", to_string(path), " kernel for tensors on ", device);
+  } else if (path == Path::GpuKernel && dtype == c10::kDouble) {
+    obstacle = "the gpu kernel does not take float64";
+  }
+  if (set != nullptr && obstacle.empty()) {
+    last_report = {op, path, set->name};
+  } else {
+    TORCH_CHECK(forced_path == Path::Auto || forced_path == Path::Composite, op, ": the ",
+                to_string(path), " path was forced, but ", obstacle);
+    last_report = {op, Path::Composite, std::move(obstacle)};
+  }
+  return last_report.path;
+}
+
+KernelLaunch::KernelLaunch(Path path, c10::Device device)
+    : guard_(device), kernels_(find_kernels(path, device)) {
+  TORCH_CHECK(kernels_ != nullptr, "no ", to_string(path), " kernel for tensors on ", device);
+}
+
+std::vector<std::string> cpu_kernel_isas() {
+  std::vector<std::string> names;
+  for (const KernelSet* set : runnable_cpu_kernels()) names.emplace_back(set->name);
+  return names;
+}
+
+std::string cpu_kernel_isa() { return cpu_kernels().load()->name; }
+
+void set_cpu_kernel_isa(const std::string& isa) {
+  for (const KernelSet* set : runnable_cpu_kernels()) {
+    if (isa == set->name) {
+      cpu_kernels() = set;
+      return;
+    }
+  }
+  TORCH_CHECK(false, "no CPU kernels for \"", isa, "\"; this processor runs ",
+              c10::Join(", ", cpu_kernel_isas()));
+}
+
+}  // namespace detail
+}  // namespace hearth

@@ -1,0 +1,114 @@
+// What every op does around its kernel: checks, buffers, dropout and autocast.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <optional>
+
+#include "platform/random.hpp"
+
+namespace hearth::detail {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+/// The registered op `name`, with the signature of `Function`.
+template <class Function>
+c10::TypedOperatorHandle<Function> find_op(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Function>();
+}
+
+inline bool given(const OptionalTensor& tensor) { return tensor.has_value() && tensor->defined(); }
+
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+/// float64 for float64, and float32 for the rest.
+inline at::ScalarType sum_type(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+/// Checks an op's arguments against its first tensor, with errors that name the op and the
+/// argument.
+class ArgumentCheck {
+ public:
+  /// `first` must be dense, and float32, float16, bfloat16 or float64.
+  ArgumentCheck(const char* op, const char* name, const Tensor& first);
+
+  /// `tensor` is dense and on the first one's device.
+  void placed(const char* name, const Tensor& tensor) const;
+  /// As `placed`, and its type is the first one's.
+  void same_type(const char* name, const Tensor& tensor) const;
+  /// As `placed`, and its type is the first one's or the sum type of that.
+  void same_or_sum_type(const char* name, const Tensor& tensor) const;
+  void rank(const char* name, const Tensor& tensor, int64_t rank, const char* meaning) const;
+  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected,
+             const char* meaning) const;
+  void probability(const char* name, double p) const;
+
+  [[nodiscard]] const char* op() const { return op_; }
+  [[nodiscard]] c10::Device device() const { return device_; }
+
+ private:
+  const char* op_;
+  const char* first_name_;
+  c10::Device device_ = at::kCPU;
+  at::ScalarType dtype_ = at::kFloat;
+};
+
+kernels::DType kernel_type(at::ScalarType dtype);
+
+/// An uninitialised buffer for a kernel to write. Large ones on the CPU ask for huge pages, which
+/// are several times cheaper to touch first, and to gather from.
+Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options);
+
+/// `tensor` as a contiguous array of `dtype`. What is not given stays undefined.
+Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype);
+
+inline const void* read_pointer(const Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+
+inline void* write_pointer(const Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
+
+/// A fresh seed from LibTorch's generator, on the device of `like`. None where `p` is zero.
+OptionalTensor draw_seed(double p, const Tensor& like);
+
+kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p, const OptionalTensor& seed);
+
+/// The kernels' dropout factors, in plain ATen. `rows` and `columns` are int64 and broadcast.
+Tensor dropout_factors(const Tensor& rows, const Tensor& columns, const Tensor& seed, double p,
+                       at::ScalarType dtype);
+
+/// The keys under which a private op registers its kernel. On Meta it only allocates.
+inline constexpr c10::DispatchKey kKernelKeys[] = {c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
+                                                   c10::DispatchKey::Meta};
+
+/// The keys under which an op registers its autocast kernel.
+inline constexpr c10::DispatchKey kAutocastKeys[] = {
+    c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA, c10::DispatchKey::AutocastMPS};
+
+/// Turns autocast off in a scope.
+class NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+};
+
+/// `tensor` in its device's autocast type, or in float32. Both leave float64 and other devices
+/// alone.
+Tensor to_autocast_type(const Tensor& tensor);
+Tensor to_float(const Tensor& tensor);
+
+inline OptionalTensor to_autocast_type(const OptionalTensor& tensor) {
+  return given(tensor) ? OptionalTensor(to_autocast_type(*tensor)) : std::nullopt;
+}
+
+inline OptionalTensor to_float(const OptionalTensor& tensor) {
+  return given(tensor) ? OptionalTensor(to_float(*tensor)) : std::nullopt;
+}
+
+}  // namespace hearth::detail

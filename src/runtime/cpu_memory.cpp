@@ -1,0 +1,138 @@
+// Counts the CPU's tensor memory, and holds it to a budget.
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
+#include <hearth/detail/huge_pages.hpp>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "device/text.hpp"
+#include "runtime/memory.hpp"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+namespace hearth::detail {
+namespace {
+
+class BudgetAllocator final : public c10::Allocator {
+ public:
+  /// Never destroyed, since tensors may outlive everything else.
+  static BudgetAllocator& instance() {
+    static auto* const allocator = new BudgetAllocator;
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes == 0) return {nullptr, nullptr, release, c10::kCPU};
+    reserve(bytes);
+    try {
+      c10::DataPtr block = inner_->allocate(bytes);
+      void* address = block.get();
+      advise_huge_pages(address, bytes);
+      Shard& shard = shard_of(address);
+      const std::scoped_lock lock(shard.mutex);
+      shard.blocks.emplace(address, Block{std::move(block), bytes});
+      return {address, address, release, c10::kCPU};
+    } catch (...) {
+      allocated -= bytes;
+      throw;
+    }
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  std::atomic<uint64_t> allocated{0};
+  std::atomic<uint64_t> peak{0};
+  std::atomic<uint64_t> limit{0};
+
+ private:
+  struct Block {
+    c10::DataPtr memory;
+    size_t bytes = 0;
+  };
+
+  struct alignas(64) Shard {
+    std::mutex mutex;
+    ska::flat_hash_map<void*, Block> blocks;
+  };
+
+  BudgetAllocator() : inner_(c10::GetCPUAllocator()) {
+    c10::SetCPUAllocator(this, /*priority=*/std::numeric_limits<uint8_t>::max());
+  }
+
+  Shard& shard_of(void* address) {
+    return shards_[(reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15U) >> 58];
+  }
+
+  void reserve(size_t bytes) {
+    const uint64_t budget = limit;
+    uint64_t before = allocated;
+    do {
+      TORCH_CHECK_WITH(OutOfMemoryError,
+                       budget == 0 || (before <= budget && bytes <= budget - before),
+                       "CPU out of memory: tried to allocate ", format_bytes(bytes), " with ",
+                       format_bytes(before), " in use, against a budget of ", format_bytes(budget),
+                       " (HardwareConfig::memory_fraction)");
+    } while (!allocated.compare_exchange_weak(before, before + bytes));
+    uint64_t highest = peak;
+    while (highest < before + bytes && !peak.compare_exchange_weak(highest, before + bytes)) {
+    }
+  }
+
+  /// Sizes are kept in a table and not in a header: oneDNN frees through whichever allocator is
+  /// current, so blocks arrive here that this one never made.
+  static void release(void* address) {
+    if (address == nullptr) return;
+    BudgetAllocator& self = instance();
+    Block block;
+    {
+      Shard& shard = self.shard_of(address);
+      const std::scoped_lock lock(shard.mutex);
+      if (const auto found = shard.blocks.find(address); found != shard.blocks.end()) {
+        block = std::move(found->second);
+        shard.blocks.erase(found);
+      }
+    }
+    if (block.bytes == 0) self.inner_->raw_deallocate(address);
+    self.allocated -= block.bytes;
+  }
+
+  c10::Allocator* inner_;
+  std::array<Shard, 64> shards_;
+};
+
+class CpuMemory final : public DeviceMemory {
+ public:
+  void set_limit(uint64_t bytes, uint64_t /*total*/) override { allocator_.limit = bytes; }
+
+  MemoryStats stats() override {
+    const uint64_t allocated = allocator_.allocated;
+    return {.allocated = allocated, .peak = allocator_.peak, .reserved = allocated};
+  }
+
+  void reset_peak() override { allocator_.peak = allocator_.allocated.load(); }
+
+  void clear_cache() override {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+  }
+
+  void synchronize() override {}
+
+ private:
+  BudgetAllocator& allocator_ = BudgetAllocator::instance();
+};
+
+}  // namespace
+
+std::unique_ptr<DeviceMemory> cpu_memory() { return std::make_unique<CpuMemory>(); }
+
+}  // namespace hearth::detail

@@ -1,0 +1,48 @@
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+
+from benchmarks.library import BUILD_DIR, forced_path
+
+DEVICE = torch.device(os.environ.get("HEARTH_TEST_DEVICE") or "cpu")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return DEVICE
+
+
+@pytest.fixture(params=["gpu" if DEVICE.type == "cuda" else "cpu", "composite"])
+def path(request):
+    with forced_path(request.param):
+        yield request.param
+
+
+class Programs:
+    def run(self, name, *arguments, **options):
+        command = [BUILD_DIR / "bin" / name, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+    def result(self, name, *arguments, **options):
+        done = self.run(name, *arguments, "--json", **options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def error(self, name, *arguments):
+        done = self.run(name, *arguments)
+        assert done.returncode in (1, 2)
+        assert len(done.stderr.splitlines()) == 1, done.stderr
+        return done.stderr
+
+
+@pytest.fixture
+def programs():
+    return Programs()

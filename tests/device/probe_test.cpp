@@ -1,0 +1,100 @@
+#include <ATen/Parallel.h>
+#include <hearth/device/detail/cgroup.hpp>
+#include <hearth/device/report.hpp>
+
+#include "support/common.hpp"
+
+namespace hearth::testing {
+namespace {
+
+TEST(Topology, RealMachinesGetTheirPhysicalCores) {
+  SKIP_WITHOUT(public_data("hwloc"));
+  const ScopedVariable host_limit("OMP_NUM_THREADS", "1");
+  const std::vector<std::tuple<const char*, int, int, int, int, size_t>> table{
+      // file, packages, cores, hardware threads, chosen threads, GPUs
+      {"32em64t-2n8c2t-pci-normalio.xml", 2, 16, 32, 16, 2},
+      {"AMD-19h-Zen3-2xEpyc-7763.xml", 2, 128, 128, 128, 0},
+      {"Intel-RaptorLake-Corei7-1370P.xml", 1, 14, 20, 6, 0},
+      {"apple-m1pro.xml", 1, 10, 10, 8, 1},
+      {"nvidiaDGX2.xml", 2, 4, 4, 4, 16}};
+  for (const auto& [file, packages, cores, cpus, threads, gpus] : table) {
+    SCOPED_TRACE(file);
+    const HardwareInfo info = load_topology(public_data("hwloc") / file);
+    EXPECT_EQ(info.cpu.packages, packages);
+    EXPECT_EQ(info.cpu.physical_cores, cores);
+    EXPECT_EQ(info.cpu.logical_cpus, cpus);
+    EXPECT_EQ(info.topology_gpus.size(), gpus);
+    EXPECT_EQ(decide_settings(info).threads.value, threads);
+  }
+}
+
+TEST(Topology, ASyntheticMachineIsCountedRightly) {
+  const ScopedVariable shape("HWLOC_SYNTHETIC", "pack:2 numa:1 l3:1(size=8388608) core:3 pu:2");
+  const CpuInfo cpu = probe_hardware().cpu;
+  EXPECT_EQ(std::tuple(cpu.packages, cpu.numa_nodes, cpu.physical_cores, cpu.logical_cpus),
+            std::tuple(2, 2, 6, 12));
+  ASSERT_EQ(cpu.caches.size(), 1U);
+  EXPECT_EQ(std::tuple(cpu.caches[0].level, cpu.caches[0].bytes, cpu.caches[0].count),
+            std::tuple(3, 8U << 20, 2));
+}
+
+TEST(Topology, BadFilesAreNamed) {
+  TempFolder folder;
+  EXPECT_ERROR(load_topology(folder.path() / "none.xml"), "none.xml: cannot open");
+  EXPECT_ERROR(load_topology(folder.write("cut.xml", "<?xml version=\"1.0\"?><topology")),
+               "cut.xml: not a complete hwloc XML topology");
+}
+
+TEST(Cgroup, V2TakesTheTightestOfAllAncestors) {
+  TempFolder root;
+  root.write("proc/self/cgroup", "0::/jobs/mine\n");
+  root.write("proc/self/mountinfo",
+             "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n");
+  root.write("sys/fs/cgroup/jobs/cpu.max", "400000 100000\n");
+  root.write("sys/fs/cgroup/jobs/memory.max", "max\n");
+  root.write("sys/fs/cgroup/jobs/mine/cpu.max", "max 100000\n");
+  root.write("sys/fs/cgroup/jobs/mine/memory.max", "1073741824\n");
+  root.write("sys/fs/cgroup/jobs/other/cpu.max", "100000 100000\n");
+  const auto limits = detail::read_cgroup_limits(root.path());
+  EXPECT_EQ(limits.cpus, 4);
+  EXPECT_EQ(limits.memory_bytes, 1U << 30);
+}
+
+TEST(Cgroup, V1InsideAContainer) {
+  TempFolder root;
+  root.write("proc/self/cgroup", "5:cpuset:/\n4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n");
+  root.write("proc/self/mountinfo",
+             "1 0 0:1 /docker/a /sys/fs/cgroup/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct\n"
+             "2 0 0:2 /docker/a /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n");
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "250000\n");
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  EXPECT_EQ(detail::read_cgroup_limits(root.path()).cpus, 2.5);
+  EXPECT_EQ(detail::read_cgroup_limits(root.path()).memory_bytes, std::nullopt);
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n");
+  EXPECT_EQ(detail::read_cgroup_limits(root.path()).cpus, std::nullopt);
+  EXPECT_EQ(detail::read_cgroup_limits(root.path()).memory_bytes, 4096U);
+}
+
+TEST(Probe, QueriesChangeNothingAndLogToTheSink) {
+  const int threads = at::get_num_threads();
+  at::set_num_threads(threads + 5);
+  const c10::Allocator* allocator = at::getCPUAllocator();
+  std::string logged;
+  set_log_sink([&](LogLevel, std::string_view message) { logged += message; });
+  EXPECT_EQ(auto_device(), decide_settings(probe_hardware()).device.value);
+  set_log_level(LogLevel::Off);
+  log_hardware_info();
+  EXPECT_EQ(logged, "");
+  set_log_level(LogLevel::Info);
+  log_hardware_info();
+  EXPECT_THAT(logged, HasSubstr("Settings"));
+  set_log_sink({});
+  EXPECT_EQ(at::get_num_threads(), threads + 5);
+  EXPECT_EQ(at::getCPUAllocator(), allocator);
+  at::set_num_threads(threads);
+}
+
+}  // namespace
+}  // namespace hearth::testing

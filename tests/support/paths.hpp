@@ -1,0 +1,79 @@
+// Runs one test on every way that an op can be computed here.
+#pragma once
+
+#include <hearth/ops/path.hpp>
+
+#include <functional>
+#include <memory>
+
+#include "support/common.hpp"
+
+namespace hearth::testing {
+
+struct Route {
+  std::string name;
+  Path path;
+  std::string detail;  ///< What `last_path` must report.
+  c10::Device device = at::kCPU;
+  /// Prepares the route, and undoes that when the result is dropped.
+  std::function<std::shared_ptr<void>()> enter = [] { return nullptr; };
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Route& route) { return out << route.name; }
+
+std::vector<Route> all_routes();
+
+class OnEveryPath : public ::testing::TestWithParam<Route> {
+ protected:
+  OnEveryPath() { at::manual_seed(0); }
+
+  static c10::Device device() { return GetParam().device; }
+  static bool takes(at::ScalarType dtype) {
+    return dtype != at::kDouble || GetParam().path != Path::GpuKernel;
+  }
+  /// The emulator is too slow for the largest cases.
+  static bool is_emulated() { return GetParam().path == Path::GpuKernel && device().is_cpu(); }
+
+  /// Fails unless the op that was just called ran on this route.
+  static void expect_route(const char* op) {
+    const PathReport report = last_path();
+    EXPECT_EQ(report.op, op);
+    EXPECT_EQ(report.path, GetParam().path);
+    EXPECT_EQ(report.detail, GetParam().detail);
+  }
+
+ private:
+  std::shared_ptr<void> entered_ = GetParam().enter();
+  PathGuard guard_{GetParam().path};
+};
+
+#define RUN_ON_EVERY_PATH(Suite)                                                          \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(::hearth::testing::all_routes()), \
+                           ::testing::PrintToStringParamName())
+
+/// Detached copies that need gradients, on `device`, converted to `dtype` if one is given.
+inline std::vector<Tensor> leaves(const std::vector<Tensor>& tensors, c10::Device device,
+                                  std::optional<at::ScalarType> dtype = {}) {
+  std::vector<Tensor> copies;
+  copies.reserve(tensors.size());
+  for (const Tensor& t : tensors) {
+    copies.push_back(t.defined()
+                         ? t.to(device, dtype.value_or(t.scalar_type())).detach().requires_grad_()
+                         : Tensor());
+  }
+  return copies;
+}
+
+/// `outputs`, then the gradients of the defined `inputs`, for output gradients that are the same on
+/// every call and exact in every type.
+std::vector<Tensor> with_gradients(std::vector<Tensor> outputs, const std::vector<Tensor>& inputs);
+
+inline void expect_all_close(const std::vector<Tensor>& actual, const std::vector<Tensor>& expected,
+                             double tolerance) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (size_t i = 0; i < actual.size(); ++i) {
+    EXPECT_TRUE(close(actual[i], expected[i], tolerance)) << "result " << i;
+  }
+}
+
+}  // namespace hearth::testing
