@@ -1,4 +1,4 @@
-"""Runs the formatters and linters. clang-tidy's passes are cached by content, outside the checkout."""
+"""Runs the formatters and linters. What clang-tidy passed is cached by content."""
 
 import argparse
 import hashlib

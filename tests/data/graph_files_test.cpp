@@ -121,6 +121,8 @@ TEST(NodeDataset, ReadsAFolderAndChecksThatItsFilesAgree) {
   EXPECT_ERROR(read(), "there are 1 nodes, but features.mtx has 4 rows");
   folder.write("nodes.csv", "id,label,split\n0,1,tarin\n");
   EXPECT_ERROR(read(), "is \"tarin\"; expected train, val, test or none");
+  folder.write("nodes.csv", "id,label,split\n0,1,тест\n");
+  EXPECT_ERROR(read(), "is \"тест\"");
 }
 
 TEST(PublicGraphs, HaveTheirKnownSizes) {

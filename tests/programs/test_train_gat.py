@@ -29,7 +29,7 @@ def test_trains_on_an_exported_pyg_data_set(programs, tmp_path):
 
 
 def test_dense_features_and_edge_weights_survive_the_export(programs, tmp_path):
-    # Only the features tell the class, and only weights of zero keep the random edges from blurring them.
+    # The features tell the class, and only the zero weights keep random edges from blurring them.
     labels = torch.arange(300) % 3
     data = Data(
         x=torch.eye(3)[labels] + 0.05 * torch.randn(300, 3),
