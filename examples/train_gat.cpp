@@ -48,6 +48,15 @@ at::Tensor normalize_rows(const at::Tensor& x) {
   return with_values(x, x.values() / sums.clamp_min(1e-12).index_select(0, rows));
 }
 
+/// On the CPU, at::dropout spends most of an epoch drawing one random number for each element. This
+/// draws 16 bits for each, which rounds `p` to 1 / 65,536.
+at::Tensor dropout(const at::Tensor& x, double p) {
+  if (!x.is_cpu() || p > 0.999) return at::dropout(x, p, /*train=*/true);
+  const at::Tensor bits = at::empty((x.numel() + 3) / 4, at::kLong).random_(INT64_MIN, std::nullopt);
+  const at::Tensor draws = bits.view(at::kShort).narrow(0, 0, x.numel()).view(x.sizes());
+  return at::where(draws >= std::lround(p * 65536) - 32768, x, 0).div_(1 - p);
+}
+
 class NetworkImpl : public torch::nn::Module {
  public:
   NetworkImpl(const NodeDataset& data, const Arguments& a)
@@ -70,8 +79,8 @@ class NetworkImpl : public torch::nn::Module {
 
  private:
   [[nodiscard]] at::Tensor drop(const at::Tensor& x) const {
-    return x.is_sparse() ? with_values(x, at::dropout(x.values(), dropout_, is_training()))
-                         : at::dropout(x, dropout_, is_training());
+    if (!is_training() || dropout_ == 0) return x;
+    return x.is_sparse() ? with_values(x, dropout(x.values(), dropout_)) : dropout(x, dropout_);
   }
 
   double dropout_;

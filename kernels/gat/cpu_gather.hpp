@@ -51,6 +51,7 @@ template <class T, bool Dots, int W, int Heads, int Vectors>
   constexpr int kSlots = Heads * Vectors;
   constexpr int kSlotsPerLine = max<int>(64 / (W * sizeof(T)), 1);
   const Gather<T> g = args;  // A local copy, which no store below can alias.
+  const bool ragged = g.channels * sizeof(T) % 64 != 0 && g.stride * sizeof(T) > 32;
   int64_t column[kSlots];
   for (int s = 0; s < kSlots; ++s) {
     column[s] = (head + s / Vectors) * g.channels + min(channel + s % Vectors * W, g.channels - W);
@@ -70,6 +71,8 @@ template <class T, bool Dots, int W, int Heads, int Vectors>
       const T* neighbor = g.features + g.neighbors[e] * g.stride;
       const T* upcoming = g.features + g.upcoming[e] * g.stride;
       const A* weights = g.weights + e * g.group + head;
+      // A row that is no multiple of a cache line may end in one more.
+      if (ragged) prefetch(upcoming + column[kSlots - 1] + W - 1);
       V products[Heads];
 #pragma GCC unroll 8
       for (int s = 0; s < kSlots; ++s) {
