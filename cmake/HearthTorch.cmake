@@ -36,12 +36,14 @@ function(_hearth_import_cpu_half root)
       "${prefix}torch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX};${prefix}c10${CMAKE_SHARED_LIBRARY_SUFFIX}")
 endfunction()
 
-# A function, so that the flags which LibTorch's config sets stay out of the caller's scope.
-function(_hearth_import_torch)
+# A macro, since LibTorch's config enables languages, which a function cannot.
+macro(_hearth_import_torch)
+  set(_hearth_log_level "${CMAKE_MESSAGE_LOG_LEVEL}")
   set(CMAKE_MESSAGE_LOG_LEVEL ERROR)
   find_package(Torch REQUIRED)
+  set(CMAKE_MESSAGE_LOG_LEVEL "${_hearth_log_level}")
   set_target_properties(hearth::torch PROPERTIES INTERFACE_LINK_LIBRARIES torch)
-endfunction()
+endmacro()
 
 # Defines the target hearth::torch. `gpu` is AUTO, CUDA, HIP or NONE. Sets:
 #   HEARTH_TORCH_VERSION  major.minor

@@ -52,7 +52,8 @@ at::Tensor normalize_rows(const at::Tensor& x) {
 /// draws 16 bits for each, which rounds `p` to 1 / 65,536.
 at::Tensor dropout(const at::Tensor& x, double p) {
   if (!x.is_cpu() || p > 0.999) return at::dropout(x, p, /*train=*/true);
-  const at::Tensor bits = at::empty((x.numel() + 3) / 4, at::kLong).random_(INT64_MIN, std::nullopt);
+  const at::Tensor bits =
+      at::empty((x.numel() + 3) / 4, at::kLong).random_(INT64_MIN, std::optional<int64_t>());
   const at::Tensor draws = bits.view(at::kShort).narrow(0, 0, x.numel()).view(x.sizes());
   return at::where(draws >= std::lround(p * 65536) - 32768, x, 0).div_(1 - p);
 }

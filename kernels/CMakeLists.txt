@@ -16,4 +16,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   hearth_add_cpu_kernels(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mtune=generic)
 endif()
 
+# One source for CUDA, HIP and the tests' emulator.
+set(HEARTH_GPU_SOURCES gpu_set.cu gat/gpu.cu)
+list(TRANSFORM HEARTH_GPU_SOURCES PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
+
+if(NOT HEARTH_GPU_BACKEND STREQUAL "NONE")
+  add_library(hearth_gpu_kernels OBJECT ${HEARTH_GPU_SOURCES})
+  set_source_files_properties(${HEARTH_GPU_SOURCES} PROPERTIES LANGUAGE ${HEARTH_GPU_BACKEND})
+  target_include_directories(hearth_gpu_kernels PRIVATE .)
+  # The standard is a plain flag, because CMake 3.25 does not know that nvcc has it.
+  target_compile_options(hearth_gpu_kernels PRIVATE -std=c++20 -O3)
+  list(APPEND HEARTH_KERNEL_OBJECTS "$<TARGET_OBJECTS:hearth_gpu_kernels>")
+endif()
+
+set(HEARTH_GPU_SOURCES ${HEARTH_GPU_SOURCES} PARENT_SCOPE)
 set(HEARTH_KERNEL_OBJECTS ${HEARTH_KERNEL_OBJECTS} PARENT_SCOPE)

@@ -9,7 +9,14 @@ namespace hearth::kernels {
 struct KernelSet {
   const char* name;
   const gat::Kernels* gat;
-  void (*multiply)(const cpu::Product<float>&) = nullptr;  ///< On the CPU alone.
+
+  // On the CPU alone.
+  void (*multiply)(const cpu::Product<float>&) = nullptr;
+
+  // On a GPU alone.
+  bool (*is_capturing)(void* stream) = nullptr;
+  /// `out` = (a bᵀ) c through the tile product, for `operands` = [a, b, c], all 16 x 16.
+  void (*probe_tile)(DType dtype, const void* operands, float* out, void* stream) = nullptr;
 };
 
 namespace cpu {
@@ -23,5 +30,9 @@ namespace avx512 {
 extern const KernelSet kKernels;
 }
 }  // namespace cpu
+
+namespace gpu::device {
+const KernelSet& kernel_set();
+}
 
 }  // namespace hearth::kernels

@@ -2,6 +2,8 @@ hearth_add_library(hearth_ops ops
   ${HEARTH_KERNEL_OBJECTS}
   ../kernels/platform/cpu/parallel.cpp
   ops/dispatch.cpp
+  ops/first_use.cpp
+  ops/gpu.cpp
   ops/library.cpp
   ops/support.cpp
   ops/gat/autograd.cpp
@@ -12,6 +14,22 @@ hearth_add_library(hearth_ops ops
   ops/gat/plan.cpp
   ops/gat/projection.cpp)
 target_include_directories(hearth_ops PRIVATE ../kernels)
+
+# Only these files differ between back ends, so one build's compiler cache serves the others.
+if(HEARTH_GPU_RUNTIME)
+  target_link_libraries(hearth_ops PRIVATE ${HEARTH_GPU_RUNTIME})
+  # The host compiler links, with its own standard library and not the GPU compiler's.
+  set_target_properties(hearth_ops PROPERTIES LINKER_LANGUAGE CXX)
+  set(CMAKE_${HEARTH_GPU_BACKEND}_IMPLICIT_LINK_DIRECTORIES "")
+  set(CMAKE_${HEARTH_GPU_BACKEND}_IMPLICIT_LINK_LIBRARIES "")
+  set_property(SOURCE ops/gpu.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_WITH_GPU)
+  set_property(SOURCE device/gpu_runtime.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_WITH_${HEARTH_GPU_BACKEND})
+endif()
+set_property(SOURCE runtime/gpu_fraction.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_TORCH_${HEARTH_TORCH_GPU})
+if(HEARTH_GPU_BACKEND STREQUAL "HIP")
+  set_property(SOURCE device/gpu_runtime.cpp runtime/gpu_fraction.cpp
+               PROPERTY COMPILE_OPTIONS -D__HIP_PLATFORM_AMD__ "-idirafter${HEARTH_HIP_INCLUDE_DIR}")
+endif()
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
@@ -53,10 +71,9 @@ hearth_add_library(hearth hearth
   runtime/placement.cpp
   train/train_step.cpp)
 target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
-target_compile_definitions(hearth PRIVATE HEARTH_TORCH_${HEARTH_TORCH_GPU})
 target_link_libraries(hearth
   PUBLIC hearth_ops
-  PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" ${CMAKE_DL_LIBS}
+  PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME}
           $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 hearth_add_library(hearth_data data

@@ -2,22 +2,57 @@ find_package(OpenMP COMPONENTS CXX)
 add_library(hearth_bridge MODULE parity/bridge.cpp)
 target_link_libraries(hearth_bridge PRIVATE hearth::ops $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
-# One executable and one precompiled header, since LibTorch's headers are most of the build time.
+if(HEARTH_OPS_ONLY)
+  return()
+endif()
+
 find_package(GTest REQUIRED)
-add_executable(hearth_tests
+add_subdirectory(emulator)
+
+# LibTorch's headers are most of the build time, so all tests share a precompiled header.
+function(hearth_add_test_objects target)
+  add_library(${target} OBJECT ${ARGN})
+  target_include_directories(${target} PRIVATE . ../kernels ../src)
+  target_compile_options(${target} PRIVATE -O0)
+  target_link_libraries(${target} PUBLIC hearth::hearth hearth::data GTest::gmock GTest::gtest_main)
+  if(target STREQUAL "hearth_op_tests")
+    target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <gtest/gtest.h> <torch/autograd.h>
+                              <torch/nn/cloneable.h> <torch/optim/optimizer.h> <torch/types.h>)
+  else()
+    target_precompile_headers(${target} REUSE_FROM hearth_op_tests)
+  endif()
+endfunction()
+
+hearth_add_test_objects(hearth_op_tests
   support/paths.cpp
+  emulator/emulator_test.cpp
+  ops/gat_test.cpp)
+hearth_add_test_objects(hearth_other_tests
   data/graph_files_test.cpp
   device/probe_test.cpp
   device/settings_test.cpp
   nn/gat_conv_test.cpp
-  ops/gat_test.cpp
+  ops/first_use_test.cpp
   runtime/hardware_manager_test.cpp
   train/train_step_test.cpp)
-target_include_directories(hearth_tests PRIVATE .)
-target_compile_options(hearth_tests PRIVATE -O0)
-target_precompile_headers(hearth_tests PRIVATE <gmock/gmock.h> <gtest/gtest.h> <torch/autograd.h>
-                          <torch/nn/cloneable.h> <torch/optim/optimizer.h> <torch/types.h>)
-target_link_libraries(hearth_tests PRIVATE hearth::hearth hearth::data GTest::gmock GTest::gtest_main)
+
+add_executable(hearth_tests)
+target_link_libraries(hearth_tests PRIVATE hearth_op_tests hearth_other_tests hearth_emulator ${CMAKE_DL_LIBS})
+
+# The ops' tests again, on an emulator that is built with ASan and UBSan.
+add_executable(hearth_sanitized_tests)
+target_link_libraries(hearth_sanitized_tests PRIVATE hearth_op_tests hearth_emulator_sanitized)
+add_test(NAME sanitized COMMAND hearth_sanitized_tests --gtest_filter=Emulator.*:*/emulated_sm80:*/emulated_cdna_reversed
+         WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+set_tests_properties(sanitized PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 COST 200)
+
+# Stand-ins for NVML and ROCm SMI. Once a test has loaded one, its soname finds it.
+foreach(name nvidia-ml.so.1 rocm_smi64.so)
+  add_library(hearth_fake_${name} MODULE device/fake_smi.cpp)
+  set_target_properties(hearth_fake_${name} PROPERTIES CXX_VISIBILITY_PRESET default SUFFIX "")
+  target_link_options(hearth_fake_${name} PRIVATE "LINKER:-soname,lib${name}")
+  add_dependencies(hearth_tests hearth_fake_${name})
+endforeach()
 
 # Each test gets a process of its own, since the manager's settings are process-wide.
 include(GoogleTest)

@@ -98,3 +98,34 @@ use_environment() {
     export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   fi
 }
+
+# conda-forge has AMD's compiler and runtime but not the HIP headers, so those come from Debian 13,
+# through a private copy of this machine's own apt source. The system is left as it is.
+make_hip() {
+  make_conda "$1" "$2"
+  local apt=$1/apt mirror options
+  type -P apt-get >/dev/null || fail "the HIP headers come from Debian; with ROCm installed, use plain CMake"
+  mirror=$(apt-get update --print-uris | sed -n "s|^'\(.*/debian\)/dists/.*|\1|p" | sed -n 1p)
+  [[ -n $mirror ]] || fail "this machine has no Debian apt source; with ROCm installed, use plain CMake"
+  mkdir -p "$apt"/{sources,lists/partial,cache/archives/partial}
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$apt/sources.list"
+  options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o "Dir::Etc::SourceParts=$apt/sources"
+    -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o APT::Sandbox::User=root)
+  (cd "$apt" && apt-get "${options[@]}" update && apt-get "${options[@]}" download libamdhip64-dev)
+  dpkg -x "$apt"/libamdhip64-dev*.deb "$1/hip-headers"
+  rm -r "$apt"
+}
+
+# There is no ROCm LibTorch to install, so this builds the HIP kernels against the CPU one.
+use_hip_environment() {
+  [[ -n $(conda_tool) ]] || fail "this needs micromamba, mamba or conda; docs/building.md has plain CMake"
+  ensure hip "$root/environments/hip.yml" make_hip
+  local hip=$prefix hip_id=$environment_id
+  use_environment cpu
+  environment_id+=" $hip_id"
+  export PATH=$PATH:$hip/bin
+  # shellcheck disable=SC2034 # ./dev reads it.
+  cmake_arguments=("-DCMAKE_HIP_COMPILER=$hip/bin/clang++" "-DCMAKE_HIP_COMPILER_ROCM_ROOT=$hip"
+    -DCMAKE_HIP_PLATFORM=amd "-DHEARTH_HIP_INCLUDE_DIR=$hip/hip-headers/usr/include"
+    "-DCMAKE_HIP_FLAGS=--rocm-path='$hip' --rocm-device-lib-path='$hip/lib/amdgcn/bitcode' --hip-version=6.3.42134 -isystem '$hip/hip-headers/usr/include'")
+}

@@ -10,11 +10,6 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 /// How many edges ahead the small per-node rows are prefetched.
 inline constexpr int kScoreLookahead = 64;
 
-template <class V>
-HEARTH_INLINE V reciprocal_or_zero(V sum) {
-  return sum == 0 ? V{} : 1 / sum;
-}
-
 /// Branch-free even for one lane, where a score's sign would defeat the branch predictor.
 template <class V, class A>
 HEARTH_INLINE V leaky_slope(V z, A slope) {

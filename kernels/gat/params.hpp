@@ -1,4 +1,5 @@
-// What the GAT kernels are given. Every array is dense and row-major.
+// What the GAT kernels are given. Every array is dense and row-major, and starts at a multiple of
+// 16 bytes.
 //
 // For edge e from source j to target i, and each head:
 //   z[e]   = leaky_relu(score_src[j] + score_dst[i] + edge_score[e])

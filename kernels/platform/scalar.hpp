@@ -5,8 +5,10 @@
 
 // Shared helpers are always inlined: an out-of-line copy made for AVX-512 could otherwise be the
 // one that the linker keeps for baseline code.
-#if defined(__CUDACC__) || defined(__HIP__)
+#if defined(__HIP__)
 #define HEARTH_INLINE __attribute__((host, device, always_inline)) inline
+#elif defined(__CUDACC__)
+#define HEARTH_INLINE __host__ __device__ inline __attribute__((always_inline))
 #else
 #define HEARTH_INLINE __attribute__((always_inline)) inline
 #endif
@@ -49,6 +51,19 @@ HEARTH_INLINE constexpr T ceil_div(T a, T b) {
 template <class T>
 HEARTH_INLINE constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
+}
+
+/// The bfloat16 nearest to a float, ties to even, from and as 32 bits. `U` may be a vector.
+template <class U>
+HEARTH_INLINE U round_to_bfloat16(U bits) {
+  const U rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+  return (bits & 0x7fffffffU) > 0x7f800000U ? U{} + 0x7fc0U : rounded;
+}
+
+/// What turns a softmax's exponentials into weights. An empty row gets zeros. `V` may be a vector.
+template <class V>
+HEARTH_INLINE V reciprocal_or_zero(V sum) {
+  return sum == 0 ? V{} : 1 / sum;
 }
 
 /// Where a running maximum starts. It is finite, so scores that are all -inf give zeros, not NaN.

@@ -50,7 +50,8 @@ Split read_split(const Table& table, size_t column) {
     return Split::Validation;
   }
   if (name == "test" || name == "testing") return Split::Test;
-  if (!table.text(column).empty() && name != "none" && name != "unused" && name != "na" && name != "null") {
+  if (!table.text(column).empty() && name != "none" && name != "unused" && name != "na" &&
+      name != "null") {
     table.reject(column, "train, val, test or none");
   }
   return Split::None;

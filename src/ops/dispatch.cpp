@@ -7,6 +7,9 @@
 #include <atomic>
 #include <utility>
 
+#include "ops/first_use.hpp"
+#include "ops/gpu.hpp"
+
 namespace hearth {
 namespace {
 
@@ -14,6 +17,7 @@ using kernels::KernelSet;
 
 thread_local Path forced_path = Path::Auto;
 thread_local PathReport last_report;
+std::atomic<const KernelSet*> emulated_gpu{nullptr};
 
 std::vector<const KernelSet*> runnable_cpu_kernels() {
   std::vector<const KernelSet*> sets{&kernels::cpu::baseline::kKernels};
@@ -40,7 +44,9 @@ std::atomic<const KernelSet*>& cpu_kernels() {
 
 const KernelSet* find_kernels(Path path, c10::Device device) {
   if (path == Path::CpuKernel && (device.is_cpu() || device.is_meta())) return cpu_kernels();
-  return nullptr;
+  if (path != Path::GpuKernel) return nullptr;
+  if (device.is_cpu()) return emulated_gpu;
+  return device.is_cuda() ? detail::built_gpu_kernels() : nullptr;
 }
 
 }  // namespace
@@ -60,16 +66,28 @@ namespace detail {
 
 Path exchange_forced_path(Path path) { return std::exchange(forced_path, path); }
 
-Path choose_path(const char* op, c10::Device device, c10::ScalarType dtype, std::string obstacle) {
-  const Path native = device.is_cuda() ? Path::GpuKernel : Path::CpuKernel;
+bool is_gpu(c10::Device device) {
+  return device.is_cuda() || (device.is_cpu() && emulated_gpu != nullptr);
+}
+
+void emulate_gpu(const KernelSet* kernels) {
+  emulated_gpu = kernels;
+  forget_first_uses();
+}
+
+Path choose_path(const char* op, const at::Tensor& like, const Trial& trial, std::string obstacle) {
+  const c10::Device device = like.device();
+  const Path native = is_gpu(device) ? Path::GpuKernel : Path::CpuKernel;
   const Path path = forced_path == Path::Auto ? native : forced_path;
   const KernelSet* set = find_kernels(path, device);
   if (path == Path::Composite) {
     obstacle = "forced";
   } else if (set == nullptr) {
     obstacle = c10::str("this build has no ", to_string(path), " kernel for tensors on ", device);
-  } else if (path == Path::GpuKernel && dtype == c10::kDouble) {
+  } else if (path == Path::GpuKernel && like.scalar_type() == c10::kDouble) {
     obstacle = "the gpu kernel does not take float64";
+  } else if (path == Path::GpuKernel && obstacle.empty()) {
+    obstacle = first_use_obstacle(op, like, trial, forced_path == path);
   }
   if (set != nullptr && obstacle.empty()) {
     last_report = {op, path, set->name};
@@ -84,6 +102,7 @@ Path choose_path(const char* op, c10::Device device, c10::ScalarType dtype, std:
 KernelLaunch::KernelLaunch(Path path, c10::Device device)
     : guard_(device), kernels_(find_kernels(path, device)) {
   TORCH_CHECK(kernels_ != nullptr, "no ", to_string(path), " kernel for tensors on ", device);
+  if (device.is_cuda()) stream_ = current_stream(device);
 }
 
 std::vector<std::string> cpu_kernel_isas() {

@@ -1,17 +1,29 @@
 // Chooses an op's path, and finds the kernels for it.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/ScalarType.h>
 #include <hearth/ops/path.hpp>
+
+#include <functional>
 
 #include "kernel_set.hpp"
 
 namespace hearth::detail {
 
-/// Picks the path for a call and records it for `last_path`. `obstacle`, unless empty, says why no
-/// kernel takes these arguments. Throws if a forced path cannot run.
-Path choose_path(const char* op, c10::Device device, c10::ScalarType dtype,
+/// A tiny case that a GPU kernel must get right before it is trusted on a device.
+struct Trial {
+  /// Tells apart the builds of one op and type that a launch chooses between.
+  int variant = 0;
+  /// The outputs and gradients of the case on a path and a device, the same on every call. It must
+  /// not draw from the default generators.
+  std::function<std::vector<at::Tensor>(Path, c10::Device)> run;
+};
+
+/// Picks the path for a call whose first tensor is `like`, and records it for `last_path`.
+/// `obstacle`, unless empty, says why no kernel takes these arguments. Throws if a forced path
+/// cannot run.
+Path choose_path(const char* op, const at::Tensor& like, const Trial& trial,
                  std::string obstacle = {});
 
 /// Makes a device current in a scope, and gives the kernels and the stream to launch there.
@@ -28,5 +40,11 @@ class KernelLaunch {
   const kernels::KernelSet* kernels_;
   void* stream_ = nullptr;
 };
+
+/// Whether tensors on `device` are a GPU kernel's to take.
+bool is_gpu(c10::Device device);
+
+/// For tests: makes the ops treat the CPU as a new GPU with these kernels, or with null stops that.
+HEARTH_API void emulate_gpu(const kernels::KernelSet* kernels);
 
 }  // namespace hearth::detail

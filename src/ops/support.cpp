@@ -92,7 +92,7 @@ kernels::DType kernel_type(at::ScalarType dtype) {
 
 Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
   Tensor buffer = at::empty_symint(sizes, options);
-  if (buffer.is_cpu() && !buffer.key_set().has(c10::DispatchKey::Python)) {
+  if (buffer.is_cpu() && holds_data(buffer)) {
     advise_huge_pages(buffer.mutable_data_ptr(), buffer.nbytes());
   }
   return buffer;
@@ -100,7 +100,10 @@ Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
 
 Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype) {
   if (!given(tensor)) return {};
-  if (tensor->scalar_type() == dtype && tensor->is_contiguous()) return *tensor;
+  if (tensor->scalar_type() == dtype && tensor->is_contiguous() &&
+      (!holds_data(*tensor) || reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16 == 0)) {
+    return *tensor;
+  }
   return new_buffer(tensor->sym_sizes(), tensor->options().dtype(dtype)).copy_(*tensor);
 }
 

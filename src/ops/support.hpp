@@ -26,6 +26,11 @@ inline OptionalTensor if_defined(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+/// False for the stand-ins that shape inference and tracing pass.
+inline bool holds_data(const Tensor& tensor) {
+  return !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Python);
+}
+
 /// float64 for float64, and float32 for the rest.
 inline at::ScalarType sum_type(at::ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
@@ -65,7 +70,7 @@ kernels::DType kernel_type(at::ScalarType dtype);
 /// are several times cheaper to touch first, and to gather from.
 Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options);
 
-/// `tensor` as a contiguous array of `dtype`. What is not given stays undefined.
+/// `tensor` as a contiguous, 16-byte aligned array of `dtype`. What is not given stays undefined.
 Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype);
 
 inline const void* read_pointer(const Tensor& tensor) {

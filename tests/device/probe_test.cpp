@@ -1,5 +1,7 @@
 #include <ATen/Parallel.h>
+#include <dlfcn.h>
 #include <hearth/device/detail/cgroup.hpp>
+#include <hearth/device/detail/utilization.hpp>
 #include <hearth/device/report.hpp>
 
 #include "support/common.hpp"
@@ -75,6 +77,23 @@ TEST(Cgroup, V1InsideAContainer) {
   root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n");
   EXPECT_EQ(detail::read_cgroup_limits(root.path()).cpus, std::nullopt);
   EXPECT_EQ(detail::read_cgroup_limits(root.path()).memory_bytes, 4096U);
+}
+
+TEST(Utilization, IsUnknownWithoutTheVendorsLibrary) {
+  for (const Backend backend : {Backend::Cuda, Backend::Rocm, Backend::Mps}) {
+    EXPECT_EQ(detail::gpu_utilization({.backend = backend, .pci_address = "ffff:ff:1f.0"}),
+              std::nullopt);
+  }
+}
+
+TEST(Utilization, FindsTheCardByItsPciAddress) {
+  for (const auto& [backend, library] : {std::pair{Backend::Cuda, "libhearth_fake_nvidia-ml.so.1"},
+                                         {Backend::Rocm, "libhearth_fake_rocm_smi64.so"}}) {
+    ASSERT_NE(dlopen(library, RTLD_NOW), nullptr) << dlerror();
+    EXPECT_EQ(detail::gpu_utilization({.backend = backend, .pci_address = "0001:c1:02.0"}), 0.37);
+    EXPECT_EQ(detail::gpu_utilization({.backend = backend, .pci_address = "0000:c1:02.0"}),
+              std::nullopt);
+  }
 }
 
 TEST(Probe, QueriesChangeNothingAndLogToTheSink) {

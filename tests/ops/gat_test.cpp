@@ -29,30 +29,15 @@ std::string describe(const Case& c, at::ScalarType dtype) {
                   " attention=", c.attention, " p=", c.dropout, " strided=", c.strided);
 }
 
-/// The one table of cases that every path runs.
+/// The one table of cases that every path runs, and some random ones.
 std::vector<Case> cases() {
-  std::vector<Case> all{
-      {},
-      {.heads = 8, .channels = 16, .edge_terms = true, .attention = true, .dropout = 0.4},
-      {.edges = 1700,
-       .heads = 3,
-       .channels = 20,
-       .hubs = true,
-       .edge_terms = true,
-       .attention = true,
-       .dropout = 0.3},
-      {.edges = 900, .heads = 4, .channels = 32, .hubs = true, .score_scale = 20},
-      {.sources = 7, .targets = 300, .edges = 200, .heads = 1, .channels = 7},
-      {.sources = 150, .targets = 3, .edges = 400, .heads = 17, .channels = 4},
-      {.edges = 40, .heads = 1, .channels = 300, .edge_terms = true},
-      {.sources = 5, .targets = 5, .edges = 20, .heads = 2, .channels = 1100},
-      {.edges = 40, .heads = 70, .channels = 1, .dropout = 0.5},
-      {.channels = 5, .edge_terms = true, .slope = -1.5, .strided = true},
-      {.attention = true, .dropout = 1},
-      {.edges = 0, .edge_terms = true, .attention = true},
-      {.sources = 0, .edges = 0},
-      {.sources = 0, .targets = 0, .edges = 0, .edge_terms = true},
-  };
+  std::vector<Case> all;
+  for (const CaseLine& c : CaseLine::read("gat")) {
+    all.push_back({c.count("sources"), c.count("targets"), c.count("edges"), c.count("heads"),
+                   c.count("channels"), c.flag("hubs"), c.flag("edge_terms"), c.flag("attention"),
+                   c.number("dropout"), c.number("slope"), c.number("score_scale"),
+                   c.flag("strided")});
+  }
   std::mt19937 random(5);
   const auto up_to = [&](uint32_t n) { return static_cast<int64_t>(random() % n) + 1; };
   for (int i = 0; i < 12; ++i) {
@@ -142,6 +127,7 @@ TEST_P(Gat, RepeatsBitForBitOnAnyNumberOfThreads) {
   at::set_num_threads(1);
   const auto alone = inputs.run(c, device());
   at::set_num_threads(3);
+  emulator::options().reverse ^= true;  // Exposes sums that depend on the order of blocks.
   expect_all_close(inputs.run(c, device()), alone, 0);
   at::set_num_threads(threads);
 }
@@ -201,6 +187,15 @@ TEST_P(Gat, DropoutIsUnbiasedUncorrelatedAndFresh) {
   // Between heads, between neighbouring edges and between calls.
   const Tensor correlation = at::cat({first, first.roll(1, 0), draw()}, 1).t().corrcoef().cpu();
   EXPECT_TRUE(close(correlation, at::eye(24), 0.07));
+}
+
+TEST_P(Gat, TakesFeaturesAtAnyAlignment) {
+  const Inputs inputs({}, at::kFloat);
+  const auto t = leaves(inputs.tensors, device());
+  const Tensor shifted = at::constant_pad_nd(t[0].flatten(), {1, 0}).slice(0, 1).view_as(t[0]);
+  const Graph graph(on_device(inputs.edges), 30);
+  EXPECT_TRUE(
+      close(gat_aggregate(shifted, t[1], t[2], graph), gat_aggregate(t[0], t[1], t[2], graph), 0));
 }
 
 TEST(GatArguments, BadEdgesAreNamedWithTheirPosition) {

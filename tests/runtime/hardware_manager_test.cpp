@@ -1,4 +1,5 @@
 #include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
 #include <hearth/ops/graph.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 #include <torch/data/example.h>
@@ -99,7 +100,7 @@ TEST(HardwareManager, CountsMemory) {
 }
 
 TEST(HardwareManager, FreesBlocksFromBeforeItsAllocator) {
-  void* earlier = at::getCPUAllocator()->raw_allocate(4096);
+  void* earlier = c10::GetDefaultCPUAllocator()->raw_allocate(4096);
   const HardwareManager hw({.device = "cpu"});
   const uint64_t before = hw.memory_stats().allocated;
   at::getCPUAllocator()->raw_deallocate(earlier);

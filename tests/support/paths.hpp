@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 
+#include "emulator/machine.hpp"
 #include "support/common.hpp"
 
 namespace hearth::testing {
@@ -21,6 +22,9 @@ struct Route {
 
 inline std::ostream& operator<<(std::ostream& out, const Route& route) { return out << route.name; }
 
+/// Each emulated card in both orders, and HEARTH_TEST_DEVICE if that is a GPU.
+std::vector<Route> gpu_routes();
+/// Those, each instruction set of this CPU, and the composite path.
 std::vector<Route> all_routes();
 
 class OnEveryPath : public ::testing::TestWithParam<Route> {
@@ -36,6 +40,7 @@ class OnEveryPath : public ::testing::TestWithParam<Route> {
 
   /// Fails unless the op that was just called ran on this route.
   static void expect_route(const char* op) {
+    EXPECT_TRUE(!is_emulated() || emulator::launch_count() > 0);
     const PathReport report = last_path();
     EXPECT_EQ(report.op, op);
     EXPECT_EQ(report.path, GetParam().path);
@@ -50,6 +55,25 @@ class OnEveryPath : public ::testing::TestWithParam<Route> {
 #define RUN_ON_EVERY_PATH(Suite)                                                          \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(::hearth::testing::all_routes()), \
                            ::testing::PrintToStringParamName())
+
+/// A line of a table in tests/cases, which `./dev gpu-check` reads too.
+class CaseLine {
+ public:
+  /// The first line of the file gives every name with its default.
+  static std::vector<CaseLine> read(const std::string& table);
+
+  [[nodiscard]] double number(const std::string& name) const { return std::stod(values_.at(name)); }
+  [[nodiscard]] int64_t count(const std::string& name) const {
+    return std::stoll(values_.at(name));
+  }
+  [[nodiscard]] bool flag(const std::string& name) const { return count(name) != 0; }
+  [[nodiscard]] const std::string& word(const std::string& name) const { return values_.at(name); }
+  [[nodiscard]] const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+  std::map<std::string, std::string> values_;
+};
 
 /// Detached copies that need gradients, on `device`, converted to `dtype` if one is given.
 inline std::vector<Tensor> leaves(const std::vector<Tensor>& tensors, c10::Device device,

@@ -168,11 +168,7 @@ HEARTH_INLINE void store(T* to, V value) {
   if constexpr (std::is_same_v<T, Half>) {
     store_raw(to, to_half_bits<N>(value));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    using U = Vec<uint32_t, N>;
-    const U bits = bit_cast<U>(value);
-    const U rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
-    const U nan = splat<U>(0x7fc0U);
-    store_raw(to, convert<Vec<uint16_t, N>>((bits & 0x7fffffffU) > 0x7f800000U ? nan : rounded));
+    store_raw(to, convert<Vec<uint16_t, N>>(round_to_bfloat16(bit_cast<Vec<uint32_t, N>>(value))));
   } else {
     static_assert(sizeof(V) == N * sizeof(T));
     store_raw(to, value);

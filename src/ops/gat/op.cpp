@@ -2,7 +2,9 @@
 #include <hearth/ops/gat.hpp>
 #include <torch/library.h>
 
-#include "ops/dispatch.hpp"
+#include <bit>
+
+#include "ops/first_use.hpp"
 #include "ops/gat/gat.hpp"
 
 namespace hearth {
@@ -38,19 +40,45 @@ GraphPlan GatArguments::checked_plan() const {
 
 namespace {
 
-std::tuple<Tensor, Tensor> aggregate(GatArguments a, bool with_attention) {
+std::tuple<Tensor, Tensor> run_on(Path path, const GatArguments& a, bool with_attention) {
   static const auto forward = find_op<GatForward>("hearth::_gat_forward");
-  std::ignore = a.checked_plan();
-  const bool hollow = a.x.sym_size(1) == 0 || a.x.sym_size(2) == 0;
-  const Path path = choose_path("gat_aggregate", a.x.device(), a.x.scalar_type(),
-                                hollow ? "x has no heads or no channels" : "");
-  a.seed = draw_seed(a.dropout_p, a.x).value_or(Tensor());
   if (path == Path::Composite) return gat_composite(a, with_attention);
   const auto [out, attention, stats] =
       forward.call(a.x, a.score_src, a.score_dst, a.plan, if_defined(a.edge_score),
                    if_defined(a.edge_weight), a.negative_slope, a.dropout_p, if_defined(a.seed),
                    with_attention, static_cast<int64_t>(path));
   return {out, attention};
+}
+
+/// Every feature at once, with a hub on each side, and lane groups as wide as the caller's.
+Trial trial_like(const Tensor& x) {
+  if (!holds_data(x)) return {};
+  const int64_t pack = x.size(2) * x.element_size() % 16 == 0 ? 16 / x.element_size() : 1;
+  const auto lanes = static_cast<int64_t>(std::bit_ceil(std::min<uint64_t>(x.size(2) / pack, 128)));
+  // Without whole packs, an odd count that needs as many lanes.
+  const int64_t channels = pack > 1 || lanes <= 2 ? lanes * pack : lanes - 1;
+  return {static_cast<int>(channels),
+          [channels, dtype = x.scalar_type()](Path path, c10::Device device) {
+            constexpr int64_t kEdges = 600;
+            TrialData data(path, device, dtype);
+            const Tensor edges = data.integers(8, {2, kEdges}).clamp_max_(3);
+            const std::vector<Tensor> plan = plan_graph(edges, 5, 6);
+            const auto [out, attention] =
+                run_on(path,
+                       {data.input({5, 3, channels}), data.input({5, 3}), data.input({6, 3}), plan,
+                        data.input({kEdges, 3}, 2), data.input({kEdges}), -0.5, 0.25, data.seed()},
+                       true);
+            return data.results({out, attention});
+          }};
+}
+
+std::tuple<Tensor, Tensor> aggregate(GatArguments a, bool with_attention) {
+  std::ignore = a.checked_plan();
+  const bool hollow = a.x.sym_size(1) == 0 || a.x.sym_size(2) == 0;
+  const Path path = choose_path("gat_aggregate", a.x, trial_like(a.x),
+                                hollow ? "x has no heads or no channels" : "");
+  a.seed = draw_seed(a.dropout_p, a.x).value_or(Tensor());
+  return run_on(path, a, with_attention);
 }
 
 /// Under autocast the features are gathered in half precision, and the softmax stays in float32.

@@ -12,6 +12,7 @@
 #include <limits>
 #include <numeric>
 
+#include "ops/dispatch.hpp"
 #include "platform/cpu/parallel.hpp"
 
 namespace hearth::detail {
@@ -99,8 +100,9 @@ void check_edges(const char* who, const Tensor& edge_index, int64_t num_src, int
   }
 }
 
-std::vector<Tensor> plan_graph_with_aten(const Tensor& edge_index, int64_t num_src,
-                                         int64_t num_dst) {
+/// The same plan as the CPU's counting sort gives, made on the tensor's own device.
+static std::vector<Tensor> plan_graph_with_aten(const Tensor& edge_index, int64_t num_src,
+                                                int64_t num_dst) {
   const Tensor edges = edge_index.to(at::kLong).contiguous();
   const Grouping by_source = group_with_aten(edges[0], edges[1], num_src);
   const Tensor positions =
@@ -110,7 +112,8 @@ std::vector<Tensor> plan_graph_with_aten(const Tensor& edge_index, int64_t num_s
 }
 
 std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst) {
-  if (!edge_index.is_cpu()) return plan_graph_with_aten(edge_index, num_src, num_dst);
+  if (!edge_index.is_cpu() || is_gpu(edge_index.device()))
+    return plan_graph_with_aten(edge_index, num_src, num_dst);
   const Tensor edges = dense(edge_index, at::kLong);
   const int64_t count = edges.size(1);
   const auto empty_side = [&](int64_t rows) {

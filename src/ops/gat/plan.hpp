@@ -14,10 +14,6 @@ void check_edges(const char* who, const Tensor& edge_index, int64_t num_src, int
 /// The plan of edges that `check_edges` accepted.
 std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst);
 
-/// The same plan through ATen calls alone, as it is made on every device but the CPU.
-std::vector<Tensor> plan_graph_with_aten(const Tensor& edge_index, int64_t num_src,
-                                         int64_t num_dst);
-
 /// Names the tensors of a plan.
 class GraphPlan {
  public:

@@ -1,0 +1,144 @@
+"""The tables in tests/cases, on a forced path against float64. It needs nothing but PyTorch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.library import ROOT, forced_path, ops
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+Case = dict[str, str]
+Op = Callable[..., Sequence[Tensor]]
+Check = Callable[[], None]
+
+
+def read_cases(table: str) -> Iterator[tuple[str, Case]]:
+    lines = (ROOT / "tests" / "cases" / f"{table}.txt").read_text().splitlines()
+    lines = [line for line in lines if line and not line.startswith("#")]
+    for line in lines:
+        yield line, dict(word.split("=") for word in f"{lines[0]} {line}".split())
+
+
+def values(case: Case, device: torch.device, *shape: int, scale: float = 1) -> Tensor:
+    made = torch.randn(shape, device=device) * scale
+    return torch.stack([made, made], -1)[..., 0] if int(case["strided"]) else made
+
+
+def gat_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    sources, targets, edges, heads, channels = (
+        int(case[name]) for name in ("sources", "targets", "edges", "heads", "channels")
+    )
+    index = torch.stack([torch.randint(max(n, 1), (edges,)) for n in (sources, targets)])
+    if int(case["hubs"]):
+        index[0, ::3], index[1, 1::3] = 1, 2
+    plan = ops.graph_plan(index.to(device), sources, targets)
+    make = partial(values, case, device)
+    inputs = [make(sources, heads, channels)]
+    inputs += [make(n, heads, scale=float(case["score_scale"])) for n in (sources, targets)]
+    inputs += [make(edges, heads), make(edges)] if int(case["edge_terms"]) else []
+    options = {"negative_slope": float(case["slope"]), "dropout_p": float(case["dropout"])}
+
+    def op(*t: Tensor) -> Sequence[Tensor]:
+        if int(case["attention"]):
+            return list(ops.gat_aggregate_with_attention(*t[:3], plan, *t[3:], **options))
+        return [ops.gat_aggregate(*t[:3], plan, *t[3:], **options)]
+
+    return op, inputs
+
+
+TABLES = {"gat": gat_case}
+
+
+def differentiate(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    outputs = op(*leaves)
+    steps = [torch.arange(out.numel(), device=out.device).view_as(out) for out in outputs]
+    grads = [((n * 37 % 33 - 16) / 16).to(out) for n, out in zip(steps, outputs, strict=True)]
+    return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, grads)]
+
+
+def expect_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        if b.numel() and not (error := (a - b).abs().max()) <= tolerance * max(b.abs().max(), 1):
+            raise AssertionError(f"result {index} is off by {error:.2g}")
+
+
+def check_case(table: str, case: Case, dtype: torch.dtype, device: torch.device, path: str) -> None:
+    op, inputs = TABLES[table](case, device)
+
+    def run(on: str, as_type: torch.dtype) -> list[Tensor]:
+        torch.manual_seed(1)
+        with forced_path(on):
+            results = differentiate(op, [t.to(dtype).to(as_type) for t in inputs])
+        if ops.last_path()[0] != on:
+            raise AssertionError(f"ran on {ops.last_path()}")
+        return results
+
+    first = run(path, dtype)
+    expect_close(first, run("composite", torch.float64), TOLERANCES[dtype])
+    expect_close(run(path, dtype), first, 0)
+
+
+def check_tile(dtype: torch.dtype, device: torch.device) -> None:
+    m = torch.randint(-3, 4, (3, 16, 16)).float()
+    expect_close([ops._probe_tile(m.to(device, dtype)).cpu()], [m[0] @ m[1].T @ m[2]], 0)
+
+
+def check_streams_and_capture(table: str, device: torch.device) -> None:
+    """A capture fails if anything in it waits on the host, or launches on another stream."""
+    op, inputs = TABLES[table](next(read_cases(table))[1], device)
+
+    def run() -> list[Tensor]:
+        with forced_path("gpu"):
+            return differentiate(op, inputs)
+
+    def on_own_stream(_: int) -> list[Tensor]:
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            return [t.cpu() for t in [run() for _ in range(20)][-1]]
+
+    expected = [t.cpu() for t in run()]
+    with ThreadPoolExecutor(2) as pool:
+        for results in pool.map(on_own_stream, range(2)):
+            expect_close(results, expected, 0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = run()
+    graph.replay()
+    expect_close([t.cpu() for t in captured], expected, 0)
+
+
+def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
+    gpu = device.type == "cuda"
+    for dtype in TOLERANCES:
+        if gpu:
+            yield f"tile product, {dtype}", partial(check_tile, dtype, device)
+        for table in TABLES:
+            for line, case in read_cases(table):
+                check = partial(check_case, table, case, dtype, device, "gpu" if gpu else "cpu")
+                yield f"{table}, {dtype}, {line}", check
+    for table in TABLES if gpu else []:
+        yield f"{table}, streams and capture", partial(check_streams_and_capture, table, device)
+
+
+def run_all(device: torch.device) -> int:
+    """Prints each failure and a summary, and returns the number of failures."""
+    passed = failed = 0
+    for name, check in checks(device):
+        try:
+            check()
+            passed += 1
+        except (AssertionError, RuntimeError) as error:
+            failed += 1
+            print(f"- FAILED {name}: {str(error).splitlines()[0]}")
+    print(f"\nCases: {passed} passed, {failed} failed")
+    return failed
+
+
+if __name__ == "__main__":
+    import sys
+
+    sys.exit(min(run_all(torch.device(sys.argv[1])), 1))

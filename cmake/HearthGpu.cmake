@@ -1,0 +1,59 @@
+# Finds LibTorch, and enables the GPU language that goes with it. Sets HEARTH_GPU_BACKEND to CUDA,
+# HIP or NONE, and HEARTH_GPU_RUNTIME to the runtime's target.
+
+set(HEARTH_GPU_ARCHITECTURES "" CACHE STRING "Such as 80-real;90 or gfx942; empty for the defaults")
+
+# LibTorch's config discards the architectures and adds flags of its own, so both are put back.
+set(_hearth_cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+set(_hearth_hip_architectures "${CMAKE_HIP_ARCHITECTURES}")
+set(_hearth_cuda_flags "${CMAKE_CUDA_FLAGS}")
+include(HearthTorch)
+hearth_find_torch("${HEARTH_GPU}")
+
+set(HEARTH_GPU_BACKEND ${HEARTH_GPU})
+if(HEARTH_GPU STREQUAL "AUTO")
+  set(HEARTH_GPU_BACKEND ${HEARTH_TORCH_GPU})
+elseif(NOT HEARTH_GPU MATCHES "^(CUDA|HIP|NONE)$")
+  message(FATAL_ERROR "HEARTH_GPU is ${HEARTH_GPU}; expected AUTO, CUDA, HIP or NONE.")
+elseif(NOT HEARTH_TORCH_GPU MATCHES "^(${HEARTH_GPU}|NONE)$")
+  message(FATAL_ERROR "HEARTH_GPU is ${HEARTH_GPU}, but this LibTorch is built for ${HEARTH_TORCH_GPU}.")
+endif()
+
+# The first list that is not empty, remembered for later runs, when CMake has filled in its own.
+function(_hearth_choose_architectures given defaults)
+  if(NOT HEARTH_GPU_ARCHITECTURES)
+    if(NOT given)
+      set(given "${defaults}")
+    endif()
+    set_property(CACHE HEARTH_GPU_ARCHITECTURES PROPERTY VALUE "${given}")
+  endif()
+endfunction()
+
+if(HEARTH_GPU_BACKEND STREQUAL "CUDA")
+  # Later cards compile the PTX of sm_90 when they load it.
+  _hearth_choose_architectures("${_hearth_cuda_architectures}" "75-real;80-real;90")
+  set(CMAKE_CUDA_ARCHITECTURES "${HEARTH_GPU_ARCHITECTURES}")
+  set(CMAKE_CUDA_FLAGS "${_hearth_cuda_flags}")
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # the one that LibTorch uses
+  set(HEARTH_GPU_RUNTIME CUDA::cudart)
+elseif(HEARTH_GPU_BACKEND STREQUAL "HIP")
+  _hearth_choose_architectures("${_hearth_hip_architectures}" "gfx90a;gfx942;gfx1030;gfx1100;gfx1201")
+  set(CMAKE_HIP_ARCHITECTURES "${HEARTH_GPU_ARCHITECTURES}")
+  enable_language(HIP)
+  # A ROCm LibTorch brings its own copy of the runtime, and a process must not load two.
+  find_library(HEARTH_HIP_LIBRARY amdhip64 HINTS "${HEARTH_TORCH_ROOT}/lib" "${CMAKE_HIP_COMPILER_ROCM_ROOT}/lib" REQUIRED)
+  find_path(HEARTH_HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS "${CMAKE_HIP_COMPILER_ROCM_ROOT}/include" REQUIRED)
+  add_library(hearth::hip_runtime SHARED IMPORTED)
+  set_target_properties(hearth::hip_runtime PROPERTIES
+    IMPORTED_LOCATION "${HEARTH_HIP_LIBRARY}")
+  set(CMAKE_HIP_RUNTIME_LIBRARY None)
+  set(HEARTH_GPU_RUNTIME hearth::hip_runtime)
+endif()
+
+if(HEARTH_GPU_BACKEND STREQUAL "NONE")
+  message(STATUS "Hearth: LibTorch ${HEARTH_TORCH_VERSION}, no GPU kernels")
+else()
+  message(STATUS "Hearth: LibTorch ${HEARTH_TORCH_VERSION}, ${HEARTH_GPU_BACKEND} kernels for ${HEARTH_GPU_ARCHITECTURES}")
+endif()

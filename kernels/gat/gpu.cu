@@ -1,0 +1,62 @@
+// Launches the GAT kernels. params.hpp has the mathematics.
+#include "gat/gpu_backward.cuh"
+#include "gat/gpu_forward.cuh"
+
+namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace {
+
+/// Calls `body(T{}, n)`, where a thread moves `n` elements at once: 16 bytes, or else one element.
+template <class F>
+void with_variant(const gat::Problem& p, const F& body) {
+  with_type(p.dtype, [&]<class T>(T type) {
+    if (p.channels % kPackSize<T> == 0)
+      return body(type, std::integral_constant<int, kPackSize<T>>{});
+    body(type, std::integral_constant<int, 1>{});
+  });
+}
+
+void forward(const gat::Problem& p, const gat::Forward& f, void* stream) {
+  const int64_t heads = item_count(p.by_target) * p.heads;
+  with_variant(p, [&]<class T, int N>(T, std::integral_constant<int, N>) {
+    launch_threads(Aggregate<T, N>{{}, p, f}, heads * (p.channels / N), stream);
+    launch_threads(MergeHubs<T>{{}, p, f}, p.by_target.hubs * p.heads * p.channels, stream);
+  });
+  if (f.attention != nullptr) launch_threads(WriteAttention{{}, p, f}, heads, stream);
+}
+
+template <class T>
+void sum_hub_pieces(const gat::Adjacency& adjacency, const void* parts, void* out, int64_t width,
+                    void* stream) {
+  launch_threads(SumHubPieces<T>{{}, adjacency, parts, out, width}, adjacency.hubs * width, stream);
+}
+
+void sum_by_target(const gat::Problem& p, const gat::Backward& b, const void* values,
+                   const int64_t* positions, void* stream) {
+  launch_threads(SumByTarget{{}, p, b, values, positions}, item_count(p.by_target) * p.heads,
+                 stream);
+  sum_hub_pieces<float>(p.by_target, b.piece_sums, b.grad_score_dst, p.heads, stream);
+}
+
+void backward(const gat::Problem& p, const gat::Backward& b, void* stream) {
+  // grad_score_dst holds the attention's share of delta until the records are written.
+  if (b.attention_delta != nullptr)
+    sum_by_target(p, b, b.attention_delta, p.by_target.edge_ids, stream);
+  with_variant(p, [&]<class T, int N>(T, std::integral_constant<int, N>) {
+    const int width = group_width_for(p.channels / N);
+    launch_threads(WriteRecords<T, N>{{}, p, b, width}, p.by_target.rows * p.heads * width, stream);
+    launch_threads(Propagate<T, N>{{}, p, b, width}, item_count(p.by_source) * p.heads * width,
+                   stream);
+    sum_hub_pieces<T>(p.by_source, b.piece_rows, b.grad_x, p.heads * p.channels, stream);
+  });
+  sum_hub_pieces<float>(p.by_source, b.piece_sums, b.grad_score_src, p.heads, stream);
+  sum_by_target(p, b, b.edge_dz, p.source_positions, stream);
+}
+
+}  // namespace
+
+const gat::Kernels& gat_kernels() {
+  static const gat::Kernels kernels{forward, backward};
+  return kernels;
+}
+
+}  // namespace hearth::kernels::gpu::HEARTH_GPU

@@ -1,0 +1,165 @@
+// What a GPU kernel is written against, the same for CUDA, HIP and the emulator.
+//
+// A kernel is a struct that holds its parameters:
+//
+//   struct Scale : FlatKernel {          // or its own Shared and threads(wave)
+//     float* data; int64_t count;
+//     HEARTH_DEVICE void operator()(int64_t block, Shared&) const { ... }
+//   };
+//   launch(Scale{{}, data, count}, blocks, stream);
+#pragma once
+
+#include <stdexcept>
+#include <type_traits>
+
+#include "platform/gpu/backend.cuh"
+
+namespace hearth::kernels::gpu::HEARTH_GPU {
+
+/// The most that every supported card gives a block.
+inline constexpr int kMaxSharedBytes = 64 * 1024;
+inline constexpr float kLog2E = 1.44269504088896340736F;
+
+/// Runs `blocks` blocks on the current device. Throws std::runtime_error if the launch fails.
+template <class Kernel>
+void launch(const Kernel& kernel, int64_t blocks, void* stream) {
+  using Shared = typename Kernel::Shared;
+  static_assert(sizeof(Shared) <= kMaxSharedBytes && alignof(Shared) <= 16);
+  constexpr int64_t kMaxBlocks = 1 << 21;  // HIP counts a launch's threads in 32 bits.
+  for (int64_t first = 0; first < blocks; first += kMaxBlocks) {
+    launch_blocks(kernel, first, static_cast<int>(min(blocks - first, kMaxBlocks)),
+                  Kernel::threads(wave_width()), std::is_empty_v<Shared> ? 0 : sizeof(Shared),
+                  stream);
+  }
+}
+
+/// A kernel whose threads are numbered through the whole launch, and share no memory.
+struct FlatKernel {
+  static constexpr int kThreads = 256;
+  struct Shared {};
+  HEARTH_INLINE static constexpr int threads(int /*wave*/) { return kThreads; }
+  HEARTH_DEVICE static int64_t thread_in(int64_t block) {
+    return block * kThreads + thread_index();
+  }
+};
+
+/// Runs at least `threads` threads of a `FlatKernel`.
+template <class Kernel>
+void launch_threads(const Kernel& kernel, int64_t threads, void* stream) {
+  launch(kernel, ceil_div<int64_t>(threads, FlatKernel::kThreads), stream);
+}
+
+/// Calls `body(T{})` with the storage type of `dtype`.
+template <class F>
+void with_type(DType dtype, const F& body) {
+  switch (dtype) {
+    case DType::Float32: return body(float{});
+    case DType::Float16: return body(Half{});
+    case DType::BFloat16: return body(BFloat16{});
+    default: throw std::runtime_error("the GPU kernels do not take float64");
+  }
+}
+
+HEARTH_DEVICE int lane_index() { return thread_index() % kWave; }
+HEARTH_DEVICE int wave_index() { return thread_index() / kWave; }
+
+template <class To, class From>
+HEARTH_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+HEARTH_DEVICE float to_float(float x) { return x; }
+HEARTH_DEVICE float to_float(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+
+/// Rounds to nearest even.
+template <class T>
+HEARTH_DEVICE T from_float(float x) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return to_half(x);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return to_bfloat16(x);
+  } else {
+    return x;
+  }
+}
+
+HEARTH_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+/// The elements of `T` in one 16-byte load.
+template <class T>
+inline constexpr int kPackSize = 16 / sizeof(T);
+
+/// `from` must be aligned as `Pack<T, N>` is.
+template <int N, class T>
+HEARTH_DEVICE Pack<T, N> load_pack(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <class T, int N>
+HEARTH_DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+template <class T, int N>
+HEARTH_DEVICE Pack<float, N> to_floats(const Pack<T, N>& pack) {
+  Pack<float, N> floats;
+  HEARTH_UNROLL
+  for (int i = 0; i < N; ++i) floats[i] = to_float(pack[i]);
+  return floats;
+}
+
+template <int N, class T>
+HEARTH_DEVICE Pack<float, N> load_floats(const T* from) {
+  return to_floats(load_pack<N>(from));
+}
+
+template <class T, int N>
+HEARTH_DEVICE void store_floats(T* to, const Pack<float, N>& floats, float scale = 1) {
+  Pack<T, N> pack;
+  HEARTH_UNROLL
+  for (int i = 0; i < N; ++i) pack[i] = from_float<T>(floats[i] * scale);
+  store_pack(to, pack);
+}
+
+/// `width` neighbouring lanes, a power of two up to the wave. All of them must make each call, but
+/// the groups of a wave are free to take different branches.
+struct LaneGroup {
+  int width = kWave;
+
+  [[nodiscard]] HEARTH_DEVICE int rank() const { return thread_index() & (width - 1); }
+
+  /// The `value` of the lane with that rank.
+  [[nodiscard]] HEARTH_DEVICE float from(int source, float value) const {
+    return bit_cast<float>(shuffle(bit_cast<uint32_t>(value), source, width));
+  }
+
+  /// Over the lanes whose ranks differ only in `bits`; by default all. Each gets the same result.
+  [[nodiscard]] HEARTH_DEVICE float sum(float value, int bits = kWave - 1) const {
+    HEARTH_UNROLL
+    for (int bit = 1; bit < kWave; bit *= 2) {
+      if (bit < width && (bits & bit) != 0) value += from(rank() ^ bit, value);
+    }
+    return value;
+  }
+
+  [[nodiscard]] HEARTH_DEVICE float max(float value, int bits = kWave - 1) const {
+    HEARTH_UNROLL
+    for (int bit = 1; bit < kWave; bit *= 2) {
+      if (bit < width && (bits & bit) != 0) value = kernels::max(value, from(rank() ^ bit, value));
+    }
+    return value;
+  }
+};
+
+/// The narrowest lane group with a lane for each of `items`, or else the current device's wave.
+inline int group_width_for(int64_t items) {
+  const int wave = wave_width();
+  int width = 1;
+  while (width < items && width < wave) width *= 2;
+  return width;
+}
+
+}  // namespace hearth::kernels::gpu::HEARTH_GPU

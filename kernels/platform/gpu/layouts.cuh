@@ -1,0 +1,52 @@
+// Which entries of a 16 x 16 tile each lane of a wave holds, for each family of matrix units.
+//
+// A sum S[m][n] is held as kRows rows in each lane, `row(lane, r)`, with the same columns
+// `column(lane, c)` in each. Element `element(r, c)` of the lane's registers holds that entry.
+// The lanes that share a row differ in the bits of `kRowLanes`.
+#pragma once
+
+#include "platform/scalar.hpp"
+
+namespace hearth::kernels::gpu {
+
+enum class MatrixUnit : uint8_t { None, MmaSync, Mfma, WmmaRdna3, WmmaRdna4 };
+
+/// One row in each lane, and a run of its columns. AMD's instructions put a column in each lane;
+/// tile.cuh swaps their operands, which transposes that.
+template <MatrixUnit Unit, int Wave>
+struct SumLayout {
+  static constexpr int kRows = 1;
+  static constexpr int kColumns = 256 / Wave;
+  static constexpr int kRowLanes = Wave - 16;
+
+  HEARTH_INLINE static constexpr int row(int lane, int /*r*/) { return lane % 16; }
+  HEARTH_INLINE static constexpr int column(int lane, int c) {
+    return Unit == MatrixUnit::WmmaRdna3 ? 2 * c + lane / 16 : lane / 16 * kColumns + c;
+  }
+  HEARTH_INLINE static constexpr int element(int /*r*/, int c) { return c; }
+};
+
+/// Two m16n8 results side by side.
+template <>
+struct SumLayout<MatrixUnit::MmaSync, 32> {
+  static constexpr int kRows = 2;
+  static constexpr int kColumns = 4;
+  static constexpr int kRowLanes = 3;
+
+  HEARTH_INLINE static constexpr int row(int lane, int r) { return lane / 4 + 8 * r; }
+  HEARTH_INLINE static constexpr int column(int lane, int c) {
+    return c / 2 * 8 + lane % 4 * 2 + c % 2;
+  }
+  HEARTH_INLINE static constexpr int element(int r, int c) { return c / 2 * 4 + 2 * r + c % 2; }
+};
+
+/// `N` values that move as one load or store, of up to 16 bytes at a time.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+  T values[N];
+
+  HEARTH_INLINE T& operator[](int i) { return values[i]; }
+  HEARTH_INLINE const T& operator[](int i) const { return values[i]; }
+};
+
+}  // namespace hearth::kernels::gpu
