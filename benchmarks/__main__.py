@@ -10,6 +10,8 @@ import warnings
 SUITES = {
     "gat": ("gat", "named_shapes"),
     "gat-sweep": ("gat", "sweep"),
+    "attention": ("attention", "named_shapes"),
+    "attention-sweep": ("attention", "sweep"),
     "cora": ("cora", "run"),
 }
 

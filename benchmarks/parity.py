@@ -50,7 +50,28 @@ def gat_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
     return op, inputs
 
 
-TABLES = {"gat": gat_case}
+def attention_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    names = ("batch", "heads", "key_heads", "queries", "keys", "width")
+    sizes = {letter: int(case[name]) for letter, name in zip("bhgqkd", names, strict=True)} | {
+        "1": 1
+    }
+
+    def make(letters: str) -> Tensor:
+        return values(case, device, *(sizes[letter] for letter in letters))
+
+    if case["mask"] == "window":
+        bounds = [None if int(case[side]) < 0 else int(case[side]) for side in ("left", "right")]
+        plan = ops.window_plan(sizes["q"], sizes["k"], *bounds, device)
+    else:
+        plan = ops.mask_plan(make(case["mask"]) > 0.5)
+
+    def op(*t: Tensor) -> Sequence[Tensor]:
+        return [ops.sparse_attention(*t[:3], plan, *t[3:], dropout_p=float(case["dropout"]))]
+
+    return op, [make(shape) for shape in ("bhqd", "bgkd", "bgkd", case["bias"]) if shape != "none"]
+
+
+TABLES = {"gat": gat_case, "attention": attention_case}
 
 
 def differentiate(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -118,6 +139,8 @@ def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
             yield f"tile product, {dtype}", partial(check_tile, dtype, device)
         for table in TABLES:
             for line, case in read_cases(table):
+                if gpu and int(case.get("width", 0)) > 128:
+                    continue  # The GPU kernel refuses these heads.
                 check = partial(check_case, table, case, dtype, device, "gpu" if gpu else "cpu")
                 yield f"{table}, {dtype}, {line}", check
     for table in TABLES if gpu else []:

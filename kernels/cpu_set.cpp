@@ -5,7 +5,8 @@
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
 extern const gat::Kernels kGat;
+extern const attention::Kernels kAttention;
 
-const KernelSet kKernels{kIsaName, &kGat, multiply<float>};
+const KernelSet kKernels{kIsaName, &kGat, &kAttention, multiply<float>};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

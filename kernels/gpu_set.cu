@@ -45,10 +45,12 @@ void probe_tile(DType dtype, const void* operands, float* out, void* stream) {
 }  // namespace
 
 const gat::Kernels& gat_kernels();
+const attention::Kernels& attention_kernels();
 
 const KernelSet& kernel_set() {
   static const KernelSet set{.name = kBackendName,
                              .gat = &gat_kernels(),
+                             .attention = &attention_kernels(),
                              .is_capturing = is_capturing,
                              .probe_tile = probe_tile};
   return set;

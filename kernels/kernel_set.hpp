@@ -1,6 +1,7 @@
 // All kernels of one build: an instruction set on the CPU, or a GPU back end.
 #pragma once
 
+#include "attention/params.hpp"
 #include "gat/params.hpp"
 #include "platform/cpu/product.hpp"
 
@@ -9,6 +10,7 @@ namespace hearth::kernels {
 struct KernelSet {
   const char* name;
   const gat::Kernels* gat;
+  const attention::Kernels* attention;
 
   // On the CPU alone.
   void (*multiply)(const cpu::Product<float>&) = nullptr;

@@ -6,6 +6,12 @@ hearth_add_library(hearth_ops ops
   ops/gpu.cpp
   ops/library.cpp
   ops/support.cpp
+  ops/attention/composite.cpp
+  ops/attention/launch.cpp
+  ops/attention/mask.cpp
+  ops/attention/op.cpp
+  ops/attention/plan.cpp
+  ops/attention/rules.cpp
   ops/gat/autograd.cpp
   ops/gat/composite.cpp
   ops/gat/graph.cpp

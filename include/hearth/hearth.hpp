@@ -7,6 +7,9 @@
 #include <hearth/device/report.hpp>
 #include <hearth/device/settings.hpp>
 #include <hearth/nn/gat_conv.hpp>
+#include <hearth/nn/sparse_attention.hpp>
+#include <hearth/ops/attention.hpp>
+#include <hearth/ops/attention_mask.hpp>
 #include <hearth/ops/gat.hpp>
 #include <hearth/ops/graph.hpp>
 #include <hearth/ops/path.hpp>

@@ -56,6 +56,7 @@ std::string_view to_string(Path path) {
     case Path::CpuKernel: return "cpu";
     case Path::GpuKernel: return "gpu";
     case Path::Composite: return "composite";
+    case Path::LibTorch: return "libtorch";
     default: return "auto";
   }
 }
@@ -97,6 +98,27 @@ Path choose_path(const char* op, const at::Tensor& like, const Trial& trial, std
     last_report = {op, Path::Composite, std::move(obstacle)};
   }
   return last_report.path;
+}
+
+bool hand_over(const char* op, const char* peer, const std::function<bool()>& can_take,
+               bool faster) {
+  const bool forced = forced_path == Path::LibTorch;
+  if (!forced && (forced_path != Path::Auto || !faster)) return false;
+  if (!can_take()) {
+    TORCH_CHECK(!forced, op, ": the libtorch path was forced, but ", peer,
+                " has no fused kernel for this call");
+    return false;
+  }
+  last_report = {op, Path::LibTorch, peer};
+  return true;
+}
+
+bool cpu_has_matrix_units([[maybe_unused]] at::ScalarType dtype) {
+#ifdef __x86_64__
+  return dtype == at::kBFloat16 && __builtin_cpu_supports("amx-bf16");
+#else
+  return false;
+#endif
 }
 
 KernelLaunch::KernelLaunch(Path path, c10::Device device)

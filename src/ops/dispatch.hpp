@@ -26,6 +26,14 @@ struct Trial {
 Path choose_path(const char* op, const at::Tensor& like, const Trial& trial,
                  std::string obstacle = {});
 
+/// Whether a call goes to LibTorch's op `peer`: if that can take it, and is faster or was forced.
+/// Records that for `last_path`. Otherwise the op goes on to `choose_path`.
+bool hand_over(const char* op, const char* peer, const std::function<bool()>& can_take,
+               bool faster);
+
+/// Whether this CPU has matrix units for a type. LibTorch uses those, and the kernels don't.
+bool cpu_has_matrix_units(at::ScalarType dtype);
+
 /// Makes a device current in a scope, and gives the kernels and the stream to launch there.
 class KernelLaunch {
  public:

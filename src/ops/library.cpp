@@ -10,11 +10,12 @@ namespace hearth {
 namespace {
 
 std::string force_path(const std::string& name) {
-  for (const Path path : {Path::Auto, Path::CpuKernel, Path::GpuKernel, Path::Composite}) {
+  for (const Path path :
+       {Path::Auto, Path::CpuKernel, Path::GpuKernel, Path::Composite, Path::LibTorch}) {
     if (name == to_string(path)) return std::string(to_string(detail::exchange_forced_path(path)));
   }
   TORCH_CHECK(false, "force_path: unknown path \"", name,
-              "\"; expected auto, cpu, gpu or composite");
+              "\"; expected auto, cpu, gpu, composite or libtorch");
 }
 
 std::tuple<std::string, std::string> describe_last_path() {

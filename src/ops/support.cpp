@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <hearth/detail/huge_pages.hpp>
 
 #include <cmath>
@@ -79,6 +80,11 @@ void ArgumentCheck::shape(const char* name, const Tensor& tensor, c10::SymIntArr
 
 void ArgumentCheck::probability(const char* name, double p) const {
   TORCH_CHECK(p >= 0 && p <= 1, op_, ": ", name, " is ", p, "; expected a value from 0 to 1");
+}
+
+void synchronize(c10::Device device) {
+  if (device.is_cuda())
+    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
 }
 
 kernels::DType kernel_type(at::ScalarType dtype) {

@@ -36,6 +36,14 @@ inline at::ScalarType sum_type(at::ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+/// Where a running maximum of this sum type starts.
+inline double lowest_score(at::ScalarType type) {
+  return type == at::kDouble ? kernels::kLowest<double> : kernels::kLowest<float>;
+}
+
+/// Waits for all streams of a GPU. Does nothing for other devices.
+void synchronize(c10::Device device);
+
 /// Checks an op's arguments against its first tensor, with errors that name the op and the
 /// argument.
 class ArgumentCheck {

@@ -14,9 +14,10 @@ enum class Path : std::uint8_t {
   CpuKernel,  ///< The fused, vectorised kernel.
   GpuKernel,  ///< The fused CUDA or HIP kernel.
   Composite,  ///< Plain LibTorch calls, on any device.
+  LibTorch,   ///< A fused op of LibTorch's own, for the calls that it covers.
 };
 
-/// "auto", "cpu", "gpu" or "composite".
+/// "auto", "cpu", "gpu", "composite" or "libtorch".
 HEARTH_API std::string_view to_string(Path path);
 
 struct PathReport {

@@ -25,8 +25,7 @@ std::tuple<Tensor, Tensor> gat_composite(const GatArguments& arguments, bool wit
   z = at::leaky_relu(z, arguments.negative_slope);
 
   const c10::SymIntArrayRef per_target = arguments.score_dst.sym_sizes();
-  const double lowest = type == at::kDouble ? kernels::kLowest<double> : kernels::kLowest<float>;
-  const Tensor top = z.new_full_symint(per_target, lowest)
+  const Tensor top = z.new_full_symint(per_target, lowest_score(type))
                          .scatter_reduce(0, targets.unsqueeze(1).expand_as(z), z.detach(), "amax");
   const Tensor exponentials = z.sub(rows(top, targets)).exp();
   const Tensor sums = z.new_zeros_symint(per_target).index_add(0, targets, exponentials);

@@ -1,0 +1,30 @@
+// Attention whose time and memory follow the entries that its mask keeps.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+#include <hearth/ops/attention_mask.hpp>
+
+#include <optional>
+
+namespace hearth {
+
+struct AttentionOptions {
+  /// Added to the scores. It broadcasts to [B, H, Lq, Lk], and may be float32 beside half
+  /// precision.
+  at::Tensor bias = {};
+  std::optional<double> scale = {};  ///< By default 1 / sqrt(D).
+  double dropout_p = 0.0;            ///< On the probabilities. Pass 0 for evaluation.
+};
+
+/// `dropout(softmax(scale * q kᵀ + bias)) v` over the keys that `mask` keeps.
+///
+/// `q` and the result are [B, H, Lq, D], and `k` and `v` are [B, Hkv, Lk, D], where Hkv divides H
+/// and neighbouring query heads share a key head. A query with no key gives zeros. Views of a [B,
+/// L, H, D] tensor are read in place, and then the result has that order too. Backward reads the
+/// result, so don't change it in place.
+HEARTH_API at::Tensor sparse_attention(const at::Tensor& q, const at::Tensor& k,
+                                       const at::Tensor& v, const AttentionMask& mask = {},
+                                       const AttentionOptions& options = {});
+
+}  // namespace hearth

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace hearth {
+
+namespace detail {
+class MaskRule;
+}
+
+/// Where queries sit among the keys when the lengths differ.
+enum class Alignment : std::uint8_t {
+  BottomRight,  ///< The last query is at the last key, as when decoding: p = i + k_len - q_len.
+  TopLeft,      ///< The first query is at the first key, as in PyTorch's `is_causal`: p = i.
+};
+
+/// Which keys each query sees. Below, `p` is a query's position among the keys and `j` a key.
+///
+/// A mask is a rule, and fits any lengths that its own tensors allow. Unless it is made from an
+/// array of queries by keys, none is ever built. It copies its tensors and never changes. Copies
+/// are cheap and share their plans, so make a mask once and use it for all layers and steps.
+class HEARTH_API AttentionMask {
+ public:
+  /// Keeps everything.
+  AttentionMask();
+
+  /// `keep` is bool, and true keeps: [Lq, Lk], or [B, H, Lq, Lk] where any of the first three may
+  /// be 1.
+  AttentionMask(const at::Tensor& keep);  // NOLINT(google-explicit-constructor)
+
+  /// j <= p.
+  static AttentionMask causal(Alignment alignment = Alignment::BottomRight) {
+    return window(std::nullopt, 0, alignment);
+  }
+
+  /// p - left <= j <= p + right, where no value means no bound. `window(255, 0)` is causal, over
+  /// 256 keys.
+  static AttentionMask window(std::optional<int64_t> left, std::optional<int64_t> right,
+                              Alignment alignment = Alignment::BottomRight);
+
+  /// p - j is a multiple of `step`.
+  static AttentionMask dilated(int64_t step);
+
+  /// The last `width` keys of every `stride`, for all queries.
+  static AttentionMask strided(int64_t stride, int64_t width = 1);
+
+  /// The tokens at these positions see all keys, and all queries see them.
+  static AttentionMask global_tokens(std::vector<int64_t> positions);
+
+  /// p and j have the same id. `ids` holds integers, [Lk] or [B, Lk].
+  static AttentionMask documents(const at::Tensor& ids);
+
+  /// j < lengths[b]. `lengths` holds integers, [B].
+  static AttentionMask key_padding(const at::Tensor& lengths);
+
+  /// Like a mask from a tensor, with each entry of `layout` standing for a square of `size` by
+  /// `size`.
+  static AttentionMask blocks(const at::Tensor& layout, int64_t size);
+
+  [[nodiscard]] AttentionMask operator&(const AttentionMask& other) const;
+  [[nodiscard]] AttentionMask operator|(const AttentionMask& other) const;
+
+  /// The share of entries kept, from 0 to 1.
+  [[nodiscard]] double density(int64_t q_len, int64_t k_len) const;
+
+  /// The density, and a drawing of the first sample's first head, at most `size` characters a side.
+  [[nodiscard]] std::string picture(int64_t q_len, int64_t k_len, int64_t size = 32) const;
+
+  /// The whole array on the CPU: bool [B, H, q_len, k_len], with 1 where B or H makes no
+  /// difference.
+  [[nodiscard]] at::Tensor to_dense(int64_t q_len, int64_t k_len) const;
+
+  /// The opaque plan for `hearth::sparse_attention`. It is made on the CPU, and the last few are
+  /// kept.
+  [[nodiscard]] std::vector<at::Tensor> plan(int64_t q_len, int64_t k_len,
+                                             c10::Device device) const;
+
+ private:
+  struct State;
+  explicit AttentionMask(std::shared_ptr<const detail::MaskRule> rule);
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace hearth

@@ -1,0 +1,216 @@
+// What both directions do with one block on the CPU.
+//
+// Scores are held as [key][query], with the queries in the lanes. So the softmax runs down columns
+// and needs no sums across lanes, and keys and values enter the products as they lie in memory.
+#pragma once
+
+#include "attention/params.hpp"
+#include "platform/cpu/multiply.hpp"
+#include "platform/cpu/parallel.hpp"
+#include "platform/cpu/rows.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+using attention::kBlock;
+
+inline constexpr int kStrip = kProductColumns;
+inline constexpr int64_t kSquare = int64_t{kBlock} * kBlock;
+
+HEARTH_INLINE int64_t padded_width(const attention::Problem& p) {
+  return round_up<int64_t>(p.width, kStrip);
+}
+
+/// Keys `top` to `bottom` by queries `left` to `right`, ends excluded.
+struct Rectangle {
+  int top;
+  int bottom;
+  int left;
+  int right;
+};
+
+/// The part of a block that has to be computed, as rectangles of whole strips.
+struct BlockShape {
+  HEARTH_INLINE BlockShape(const attention::Plan& plan, int pattern, int key_count,
+                           int query_count) {
+    const int columns = round_up(query_count, kStrip);
+    if (pattern == attention::kFull) {
+      rectangles[count++] = {0, key_count, 0, columns};
+      return;
+    }
+    bits = plan.bits + (2 * int64_t{pattern} + 1) * kBlock;
+    for (int top = 0; top < key_count; top += kStrip) {
+      const int bottom = min(top + kStrip, key_count);
+      uint64_t any = 0;
+      for (int key = top; key < bottom; ++key) any |= bits[key];
+      any &= ~uint64_t{0} >> (kBlock - query_count);
+      if (any == 0) continue;
+      const Rectangle strip{top, bottom, __builtin_ctzll(any) / kStrip * kStrip,
+                            round_up(kBlock - __builtin_clzll(any), kStrip)};
+      Rectangle& last = rectangles[max(count - 1, 0)];
+      if (count > 0 && last.bottom == top && last.left == strip.left && last.right == strip.right) {
+        last.bottom = bottom;
+      } else {
+        rectangles[count++] = strip;
+      }
+    }
+  }
+
+  [[nodiscard]] HEARTH_INLINE const Rectangle* begin() const { return rectangles; }
+  [[nodiscard]] HEARTH_INLINE const Rectangle* end() const { return rectangles + count; }
+
+  Rectangle rectangles[kBlock / kStrip] = {};
+  int count = 0;
+  const uint64_t* bits = nullptr;  ///< For each key. Null where all are kept.
+};
+
+/// `kept` in the lanes whose bit is set, counting from the lowest, and `other` in the rest.
+template <class V>
+HEARTH_INLINE V select_by_bits(uint64_t bits, V kept, V other) {
+  if constexpr (kLanesOf<V> == 1) {
+    return (bits & 1) != 0 ? kept : other;
+  } else {
+    static constexpr uint32_t kLaneBits[16] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                               256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    return (load_raw<Vec<uint32_t, kLanesOf<V>>>(kLaneBits) & static_cast<uint32_t>(bits)) != 0
+               ? kept
+               : other;
+  }
+}
+
+/// Hands out parts of a thread's scratch memory.
+template <class A>
+struct Arena {
+  A* next;
+  HEARTH_INLINE A* take(int64_t count) { return (next += count) - count; }
+};
+
+/// A block of queries of one head.
+struct QueryBlock {
+  HEARTH_INLINE QueryBlock(const attention::Problem& p, int64_t batch, int64_t head, int64_t block)
+      : b(batch),
+        h(head),
+        index(block),
+        first(block * kBlock),
+        count(static_cast<int>(min<int64_t>(p.queries - first, kBlock))),
+        mask(p.dropout) {
+    if (p.dropout.seed == nullptr) return;
+    for (int i = 0; i < kBlock; ++i) row_keys[i] = mask.row_key(p.query_index(b, h, first + i));
+  }
+
+  int64_t b;
+  int64_t h;
+  int64_t index;
+  int64_t first;
+  int count;
+  DropoutMask mask;
+  uint32_t row_keys[kBlock];
+};
+
+/// A block of keys and their values, as dense rows of the sum type.
+template <class A>
+struct KeyBlock {
+  /// Copies the rows to `buffer`, unless they are fit to use where they are.
+  template <class T>
+  HEARTH_INLINE void load(const attention::Problem& p, int64_t b, int64_t key_head, int64_t block,
+                          A* buffer) {
+    first = block * kBlock;
+    count = static_cast<int>(min<int64_t>(p.keys - first, kBlock));
+    const int64_t stride = padded_width(p);
+    const auto rows = [&](const attention::View& view, A* to) -> const A* {
+      const T* from = view.row<T>(b, key_head, first);
+      if constexpr (std::is_same_v<T, A>) {
+        if (view.row_stride == stride) return from;
+      }
+      copy_rows(from, view.row_stride, to, stride, count, p.width, A{1});
+      return to;
+    };
+    keys = rows(p.k, buffer);
+    values = rows(p.v, buffer + kBlock * stride);
+    if (p.dropout.seed == nullptr) return;
+    const DropoutMask mask(p.dropout);
+    for (int j = 0; j < kBlock; ++j) column_keys[j] = mask.column_key(first + j);
+  }
+
+  int64_t first;
+  int count;
+  const A* keys;
+  const A* values;
+  uint32_t column_keys[kBlock];
+};
+
+/// Copies a block's rows of `view` times `scale` to `rows`, padded with zeros, and transposes them
+/// to `columns` [padded width][kBlock].
+template <class T>
+[[gnu::noinline]] void load_query_rows(const attention::Problem& p, const attention::View& view,
+                                       const QueryBlock& q, Sum<T> scale, Sum<T>* rows,
+                                       Sum<T>* columns) {
+  const int64_t stride = padded_width(p);
+  const int padded = round_up(q.count, kStrip);
+  if (padded != q.count || stride != p.width) fill_zeros(rows, padded * stride);
+  copy_rows(view.row<T>(q.b, q.h, q.first), view.row_stride, rows, stride, q.count, p.width, scale);
+  transpose(rows, stride, columns, kBlock, padded, stride);
+}
+
+/// The reverse: writes `columns` to a block's rows of `view`, through `rows`.
+template <class T>
+[[gnu::noinline]] void store_query_rows(const attention::Problem& p, const attention::View& view,
+                                        const QueryBlock& q, Sum<T> scale, Sum<T>* rows,
+                                        const Sum<T>* columns) {
+  const int64_t stride = padded_width(p);
+  transpose(columns, kBlock, rows, stride, stride, round_up(q.count, kStrip));
+  copy_rows(rows, stride, view.row<T>(q.b, q.h, q.first), view.row_stride, q.count, p.width, scale);
+}
+
+/// `square` [key][query] = `rows` [key][width] times `columns` [width][query], within the shape.
+template <class A>
+HEARTH_INLINE void multiply_into_square(const attention::Problem& p, const BlockShape& shape,
+                                        const A* rows, const A* columns, A* square) {
+  const int64_t stride = padded_width(p);
+  for (const Rectangle& r : shape) {
+    multiply<A>({r.bottom - r.top, r.right - r.left, p.width, rows + r.top * stride, stride, 1,
+                 columns + r.left, kBlock, square + r.top * kBlock + r.left, kBlock});
+  }
+}
+
+/// `columns` [width][query] += the transpose of `rows` [key][width], times `square`.
+template <class A>
+HEARTH_INLINE void add_to_columns(const attention::Problem& p, const BlockShape& shape,
+                                  const A* rows, const A* square, A* columns) {
+  const int64_t stride = padded_width(p);
+  for (const Rectangle& r : shape) {
+    multiply<A>({p.width, r.right - r.left, r.bottom - r.top, rows + r.top * stride, 1, stride,
+                 square + r.top * kBlock + r.left, kBlock, columns + r.left, kBlock, true});
+  }
+}
+
+/// The scores of a block, with the bias. Entries that the mask drops become -inf.
+template <class A>
+[[gnu::noinline]] void compute_scores(const attention::Problem& p, const QueryBlock& q,
+                                      const KeyBlock<A>& k, const BlockShape& shape,
+                                      const A* query_columns, A* scores) {
+  constexpr int W = kLanes<A>;
+  multiply_into_square(p, shape, k.keys, query_columns, scores);
+  for (const Rectangle& r : shape) {
+    for (int i = r.left; p.bias.data != nullptr && i < min(r.right, q.count); ++i) {
+      const A* bias = p.bias.row<A>(q.b, q.h, q.first + i) + k.first * p.bias_key_stride;
+      for (int j = r.top; j < r.bottom; ++j) scores[j * kBlock + i] += bias[j * p.bias_key_stride];
+    }
+    for (int j = r.top; shape.bits != nullptr && j < r.bottom; ++j) {
+      for (int i = r.left; i < r.right; i += W) {
+        A* at = scores + j * kBlock + i;
+        store(at, select_by_bits(shape.bits[j] >> i, load<W>(at),
+                                 splat<Vec<A>>(-static_cast<A>(__builtin_inf()))));
+      }
+    }
+  }
+}
+
+/// The dropout factors of key `j` and the queries from `i`.
+template <class A>
+HEARTH_INLINE Vec<A> keep_factors(const QueryBlock& q, const KeyBlock<A>& k, int i, int j,
+                                  A scale) {
+  const auto keys = load_raw<Vec<uint32_t, kLanes<A>>>(q.row_keys + i) ^ k.column_keys[j];
+  return q.mask.keeps(keys) ? splat<Vec<A>>(scale) : Vec<A>{};
+}
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

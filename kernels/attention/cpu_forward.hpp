@@ -1,0 +1,122 @@
+// Forward on the CPU. A task is one block of queries of one head, and visits its listed key blocks.
+#pragma once
+
+#include "attention/cpu_block.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+HEARTH_INLINE int64_t forward_scratch_per_thread(const attention::Problem& p) {
+  return kSquare + 4 * padded_width(p) * kBlock;
+}
+
+/// The softmax of a block of queries so far.
+template <class A>
+struct alignas(64) RunningSoftmax {
+  A top[kBlock];
+  A sum[kBlock];
+};
+
+/// Turns `scores` into exponentials, and rescales what is summed so far where a maximum rose.
+template <class A>
+[[gnu::noinline]] void advance_softmax(const attention::Problem& p, const QueryBlock& q,
+                                       const KeyBlock<A>& k, const BlockShape& shape,
+                                       RunningSoftmax<A>& softmax, A* scores, A* totals) {
+  constexpr int W = kLanes<A>;
+  using V = Vec<A>;
+  const bool dropout = p.dropout.seed != nullptr;
+  const auto keep_scale = static_cast<A>(p.dropout.scale);
+  const int64_t width = p.width;
+  for (int i = 0; i < q.count; i += W) {
+    const V old_top = load<W>(softmax.top + i);
+    V top = old_top;
+    V other = old_top;  // A second chain, to hide the latency of the first.
+    for (const Rectangle& r : shape) {
+      if (i < r.left || i >= r.right) continue;
+      for (int j = r.top; j < r.bottom; j += 2) {
+        top = max(top, load<W>(scores + j * kBlock + i));
+        other = max(other, load<W>(scores + min(j + 1, r.bottom - 1) * kBlock + i));
+      }
+    }
+    top = max(top, other);
+    V sum{};
+    for (const Rectangle r : shape) {
+      if (i < r.left || i >= r.right) continue;
+      for (int j = r.top; j < r.bottom; ++j) {
+        A* at = scores + j * kBlock + i;
+        const V e = exp(load<W>(at) - top);
+        sum += e;
+        store(at, dropout ? e * keep_factors(q, k, i, j, keep_scale) : e);
+      }
+    }
+    const V shrink = exp(old_top - top);
+    store(softmax.top + i, top);
+    store(softmax.sum + i, load<W>(softmax.sum + i) * shrink + sum);
+    for (int64_t d = 0; d < width; ++d)
+      store(totals + d * kBlock + i, load<W>(totals + d * kBlock + i) * shrink);
+  }
+}
+
+template <class T>
+void attend_block(const attention::Problem& p, const attention::Forward& f, const QueryBlock& q,
+                  Arena<Sum<T>> arena) {
+  using A = Sum<T>;
+  constexpr int W = kLanes<A>;
+  const int64_t size = padded_width(p) * kBlock;
+  A* scores = arena.take(kSquare);
+  A* query_columns = arena.take(size);
+  A* totals = arena.take(size);
+  A* rows = arena.take(2 * size);
+  load_query_rows<T>(p, p.q, q, static_cast<A>(p.scale), rows, query_columns);
+  fill_zeros(totals, size);
+  RunningSoftmax<A> softmax{};
+  for (A& top : softmax.top) top = kLowest<A>;
+
+  const attention::BlockLists& lists = p.plan.by_query;
+  const int64_t list = p.plan.query_list(q.b, q.h, q.index);
+  KeyBlock<A> k;
+  for (int64_t entry = lists.offsets[list]; entry < lists.offsets[list + 1]; ++entry) {
+    k.template load<T>(p, q.b, q.h / p.group(), lists.blocks[entry], rows);
+    const BlockShape shape(p.plan, lists.patterns[entry], k.count, q.count);
+    compute_scores(p, q, k, shape, query_columns, scores);
+    advance_softmax(p, q, k, shape, softmax, scores, totals);
+    add_to_columns(p, shape, k.values, scores, totals);
+  }
+
+  for (int i = 0; i < q.count; i += W) {
+    const Vec<A> scale = reciprocal_or_zero(load<W>(softmax.sum + i));
+    store(softmax.sum + i, scale);
+    for (int64_t d = 0; d < p.width; ++d)
+      store(totals + d * kBlock + i, load<W>(totals + d * kBlock + i) * scale);
+  }
+  store_query_rows<T>(p, f.out, q, 1, rows, totals);
+  A* stats = static_cast<A*>(f.stats) + 2 * p.query_index(q.b, q.h, q.first);
+  for (int i = 0; i < q.count; ++i) {
+    stats[2 * i] = softmax.top[i];
+    stats[2 * i + 1] = softmax.sum[i];
+  }
+}
+
+/// Calls `body(block, thread)` for each block of queries. A task takes a few neighbours, which
+/// share keys, and a head's last blocks go first, since under a causal mask they are the longest.
+template <class F>
+HEARTH_INLINE void for_each_query_block(const attention::Problem& p, const F& body) {
+  const int64_t blocks = p.query_blocks();
+  const int64_t total = p.batch * p.heads * blocks;
+  const int64_t run = min<int64_t>(total / (16 * thread_count()) + 1, 32);
+  parallel_tasks(ceil_div(total, run), [&](int64_t task, int thread) {
+    for (int64_t n = task * run; n < min((task + 1) * run, total); ++n) {
+      body(QueryBlock(p, n / blocks / p.heads, n / blocks % p.heads, blocks - 1 - n % blocks),
+           thread);
+    }
+  });
+}
+
+template <class T>
+void attention_forward(const attention::Problem& p, const attention::Forward& f) {
+  for_each_query_block(p, [&](const QueryBlock& q, int thread) {
+    attend_block<T>(p, f, q,
+                    {static_cast<Sum<T>*>(f.scratch) + thread * forward_scratch_per_thread(p)});
+  });
+}
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -1,0 +1,131 @@
+// What the attention kernels are given.
+//
+// For query i and the keys j that the mask keeps:
+//   s[i][j] = scale * <q[i], k[j]> + bias[i][j]
+//   p[i][j] = exp(s[i][j] - max[i]) / sum[i]
+//   out[i]  = sum of p[i][j] * keep[i][j] * v[j]
+// Forward keeps max and sum running over blocks of keys. Backward recomputes p from them. With g
+// the gradient of out, and delta[i] = <g[i], out[i]>:
+//   ds[i][j] = p[i][j] * (keep[i][j] * <g[i], v[j]> - delta[i])
+//   dq[i] = scale * sum of ds[i][j] k[j],   dk[j] = scale * sum of ds[i][j] q[i],
+//   dv[j] = sum of p[i][j] * keep[i][j] * g[i]
+#pragma once
+
+#include "platform/random.hpp"
+#include "platform/scalar.hpp"
+
+namespace hearth::kernels::attention {
+
+/// Queries and keys go in blocks of this many, so that one word holds a row of a block's mask.
+inline constexpr int kBlock = 64;
+inline constexpr int kMaxGpuHeadSize = 128;
+
+/// The pattern of a block that keeps every entry.
+inline constexpr int kFull = -1;
+
+/// For each plane and each block of one side, the blocks of the other side that are not empty, in
+/// ascending order. Each of these is an entry.
+struct BlockLists {
+  const int64_t* offsets = nullptr;   ///< [planes * blocks + 1]
+  const int32_t* blocks = nullptr;    ///< [entries]
+  const int32_t* patterns = nullptr;  ///< [entries] kFull, or an index into `Plan::bits`
+};
+
+struct Plan {
+  BlockLists by_query;
+  BlockLists by_key;
+  /// [patterns, 2, kBlock]: for each query a bit for each key, then for each key a bit for each
+  /// query. Keys past the end are off, and queries past the end repeat the last one.
+  const uint64_t* bits = nullptr;
+  int64_t entries = 0;
+  int64_t batch = 1;  ///< 1 where the mask is the same for all.
+  int64_t heads = 1;  ///< Likewise.
+  int64_t query_blocks = 0;
+  int64_t repeats =
+      1;  ///< How many blocks of queries share each of those. Above 1 if Lq broadcasts.
+
+  [[nodiscard]] HEARTH_INLINE int64_t plane(int64_t b, int64_t h) const {
+    return (batch > 1 ? b : 0) * heads + (heads > 1 ? h : 0);
+  }
+  /// The index into `by_query.offsets`.
+  [[nodiscard]] HEARTH_INLINE int64_t query_list(int64_t b, int64_t h, int64_t block) const {
+    return plane(b, h) * query_blocks + (repeats > 1 ? 0 : block);
+  }
+};
+
+/// [batch, heads, length, width], with the last dimension dense. Strides count elements.
+struct View {
+  void* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+
+  template <class T>
+  [[nodiscard]] HEARTH_INLINE T* row(int64_t b, int64_t h, int64_t index) const {
+    return static_cast<T*>(data) + b * batch_stride + h * head_stride + index * row_stride;
+  }
+};
+
+/// Views hold `dtype`, except the bias. That and the untyped arrays hold its sum type.
+struct Problem {
+  Plan plan;
+  int64_t batch = 0;
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t width = 0;
+  DType dtype = DType::Float32;
+  View q;
+  View k;
+  View v;
+  View bias;  ///< Its data may be null, and any stride 0.
+  int64_t bias_key_stride = 0;
+  double scale = 1;
+  DropoutRate dropout;  ///< The mask's row is `query_index`, and its column the key.
+
+  [[nodiscard]] HEARTH_INLINE int64_t group() const { return heads / key_heads; }
+  [[nodiscard]] HEARTH_INLINE int64_t query_blocks() const {
+    return ceil_div<int64_t>(queries, kBlock);
+  }
+  [[nodiscard]] HEARTH_INLINE int64_t key_blocks() const { return ceil_div<int64_t>(keys, kBlock); }
+  [[nodiscard]] HEARTH_INLINE int64_t query_index(int64_t b, int64_t h, int64_t query) const {
+    return (b * heads + h) * queries + query;
+  }
+
+  /// Which block of `Backward::grad_scores` belongs to an entry of `plan.by_query`.
+  [[nodiscard]] HEARTH_INLINE int64_t score_block(int64_t b, int64_t h, int64_t block,
+                                                  int64_t entry) const {
+    const int64_t copy = (plan.batch > 1 ? 0 : b) * (heads / plan.heads) + (plan.heads > 1 ? 0 : h);
+    return (copy * plan.repeats + (plan.repeats > 1 ? block : 0)) * plan.entries + entry;
+  }
+};
+
+struct Forward {
+  View out;
+  void* stats = nullptr;  ///< [batch, heads, queries, 2]: max, then 1 / sum (0 without a key)
+  void* scratch = nullptr;
+};
+
+struct Backward {
+  View grad_out;
+  View out;
+  const void* stats = nullptr;
+  View grad_q;
+  View grad_k;
+  View grad_v;
+  /// Null, or zeros that receive ds: [batch / plan.batch, heads / plan.heads, plan.repeats,
+  /// plan.entries, kBlock queries, kBlock keys].
+  void* grad_scores = nullptr;
+  void* scratch = nullptr;
+};
+
+/// One build of the kernels. They need every size above zero, and write all of every output.
+struct Kernels {
+  /// The values of scratch memory that a call from this thread needs.
+  int64_t (*scratch_size)(const Problem&, bool backward);
+  void (*forward)(const Problem&, const Forward&, void* stream);
+  void (*backward)(const Problem&, const Backward&, void* stream);
+};
+
+}  // namespace hearth::kernels::attention

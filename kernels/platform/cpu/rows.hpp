@@ -1,0 +1,62 @@
+// Copies, conversions and transposes of small matrices.
+#pragma once
+
+#include "platform/cpu/simd.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+template <class A>
+HEARTH_INLINE void fill_zeros(A* data, int64_t count) {
+  __builtin_memset(data, 0, count * sizeof(A));
+}
+
+/// `to = from * scale`, converting between a storage type and its sum type.
+template <class From, class To>
+[[gnu::noinline]] void copy_rows(const From* from, int64_t from_stride, To* to, int64_t to_stride,
+                                 int64_t rows, int64_t columns, Sum<From> scale) {
+  for (int64_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
+    for_each_vector<Sum<From>>(
+        columns, [&](int64_t c, auto width) { store(to + c, load<width>(from + c) * scale); });
+  }
+}
+
+/// The lanes of one half of `a` and of `b`, in turns.
+template <int Half, class V, int... I>
+HEARTH_INLINE V interleave(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
+  constexpr int N = sizeof...(I);
+  return __builtin_shufflevector(a, b, (Half * N / 2 + I / 2 + I % 2 * N)...);
+}
+
+/// `to[c][r] = from[r][c]`. Both sizes are whole numbers of vectors.
+template <class A>
+[[gnu::noinline]] void transpose(const A* from, int64_t from_stride, A* to, int64_t to_stride,
+                                 int64_t rows, int64_t columns) {
+  constexpr int W = kLanes<A>;
+  for (int64_t r = 0; r < rows; r += W) {
+    for (int64_t c = 0; c < columns; c += W) {
+      Vec<A> lines[W];
+#pragma GCC unroll 16
+      for (int i = 0; i < W; ++i) lines[i] = load<W>(from + (r + i) * from_stride + c);
+      if constexpr (W > 1) {
+        // Each perfect shuffle rotates the bits of an element's position by one.
+#pragma GCC unroll 4
+        for (int round = 0; round < __builtin_ctz(W); ++round) {
+          Vec<A> next[W];
+#pragma GCC unroll 8
+          for (int i = 0; i < W / 2; ++i) {
+            next[2 * i] =
+                interleave<0>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
+            next[2 * i + 1] =
+                interleave<1>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
+          }
+#pragma GCC unroll 16
+          for (int i = 0; i < W; ++i) lines[i] = next[i];
+        }
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < W; ++i) store(to + (c + i) * to_stride + r, lines[i]);
+    }
+  }
+}
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA

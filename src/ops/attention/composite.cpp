@@ -1,0 +1,204 @@
+// Attention in plain ATen calls. Each block of queries gathers the keys that any plane lists for
+// it.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/full.h>
+
+#include "ops/attention/attention.hpp"
+#include "ops/autograd.hpp"
+
+namespace hearth::detail {
+namespace {
+
+using kernels::attention::kBlock;
+
+struct Chunk {
+  int64_t first;
+  int64_t count;
+  Tensor keys;  ///< Their indices.
+  Tensor keep;  ///< bool [plan's batch, plan's heads, count, keys]
+};
+
+class Chunks {
+ public:
+  /// This waits for the device, to read the plan.
+  explicit Chunks(const AttentionArguments& arguments) : a_(arguments) {
+    const MaskPlan plan = a_.checked_plan();
+    batch_ = plan.batch().expect_int();
+    heads_ = plan.heads().expect_int();
+    lists_per_plane_ = MaskPlan::blocks_in(plan.queries()).expect_int();
+    offsets_ = plan.get(MaskPlan::ByQuery, MaskPlan::Offsets).cpu();
+    blocks_ = plan.get(MaskPlan::ByQuery, MaskPlan::Blocks).cpu();
+    patterns_ = plan.get(MaskPlan::ByQuery, MaskPlan::Patterns).cpu();
+    // Patterns by query, after one that is empty and one that is full.
+    const Tensor partial = plan.bits().view({-1, 2, kBlock}).select(1, 0);
+    words_ = at::constant_pad_nd(at::constant_pad_nd(partial, {0, 0, 1, 0}, -1), {0, 0, 1, 0}, 0);
+  }
+
+  [[nodiscard]] int64_t size() const { return kernels::ceil_div<int64_t>(a_.q.size(2), kBlock); }
+
+  [[nodiscard]] Chunk operator[](int64_t index) const {
+    const auto* offsets = offsets_.const_data_ptr<int64_t>();
+    const auto* blocks = blocks_.const_data_ptr<int32_t>();
+    const auto for_each_entry = [&](const auto& visit) {
+      for (int64_t plane = 0; plane < batch_ * heads_; ++plane) {
+        const int64_t list = plane * lists_per_plane_ + std::min(index, lists_per_plane_ - 1);
+        for (int64_t entry = offsets[list]; entry < offsets[list + 1]; ++entry) visit(plane, entry);
+      }
+    };
+    std::map<int64_t, int64_t> columns;
+    for_each_entry([&](int64_t, int64_t entry) { columns[blocks[entry]] = 0; });
+    const int64_t listed = std::ssize(columns);
+    const Tensor starts = at::full({listed}, 0, at::kLong);
+    int64_t key_count = 0;
+    for (auto& [block, column] : columns) {
+      column = key_count / kBlock;
+      starts.mutable_data_ptr<int64_t>()[column] = block * kBlock;
+      key_count += std::min<int64_t>(kBlock, a_.k.size(2) - block * kBlock);
+    }
+    const Tensor table = at::full({batch_ * heads_ * listed}, 0, at::kLong);
+    for_each_entry([&](int64_t plane, int64_t entry) {
+      table.mutable_data_ptr<int64_t>()[plane * listed + columns[blocks[entry]]] =
+          patterns_.const_data_ptr<int32_t>()[entry] + 2;
+    });
+
+    const c10::Device device = words_.device();
+    const int64_t count = std::min<int64_t>(kBlock, a_.q.size(2) - index * kBlock);
+    const Tensor lanes = at::arange(kBlock, words_.options());
+    const Tensor words =
+        words_.index_select(0, table.to(device)).view({batch_, heads_, listed, kBlock});
+    const Tensor keep = words.transpose(2, 3)
+                            .narrow(2, 0, count)
+                            .unsqueeze(4)
+                            .bitwise_right_shift(lanes)
+                            .bitwise_and(1)
+                            .ne(0);
+    return {index * kBlock, count,
+            starts.to(device).unsqueeze(1).add(lanes).flatten().narrow(0, 0, key_count),
+            keep.flatten(3).narrow(3, 0, key_count)};
+  }
+
+  /// The rows of q, k, v or the bias (0 to 3), or of its gradient, that a chunk's queries select.
+  [[nodiscard]] static Tensor query_rows(const Chunk& chunk, int input, const Tensor& whole) {
+    const bool by_query = input == 0 || (input == 3 && whole.size(2) != 1);
+    return by_query ? whole.narrow(2, chunk.first, chunk.count) : whole;
+  }
+
+  /// The dimension of that input which runs over the keys, or -1.
+  [[nodiscard]] static int key_dimension(int input, const Tensor& whole) {
+    if (input == 3) return whole.size(3) != 1 ? 3 : -1;
+    return input == 0 ? -1 : 2;
+  }
+
+  /// The chunk's part of each input, in the sum type.
+  [[nodiscard]] static variable_list parts(const Chunk& chunk, const variable_list& inputs) {
+    variable_list parts(inputs.size());
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (!inputs[i].defined()) continue;
+      const Tensor rows = query_rows(chunk, i, inputs[i]);
+      const int keys = key_dimension(i, rows);
+      parts[i] = (keys < 0 ? rows : rows.index_select(keys, chunk.keys))
+                     .to(sum_type(inputs[0].scalar_type()));
+    }
+    return parts;
+  }
+
+  [[nodiscard]] Tensor attend(const Chunk& chunk, const variable_list& parts) const {
+    const Tensor& q = parts[0];
+    const int64_t batch = q.size(0);
+    const int64_t heads = q.size(1);
+    const int64_t key_heads = parts[1].size(1);
+    const int64_t keys = chunk.keys.numel();
+    // The queries of a group of heads go through their keys as one longer block.
+    const auto grouped = [&](const Tensor& t) {
+      return t.reshape(
+          {batch, key_heads, heads / std::max<int64_t>(key_heads, 1) * chunk.count, t.size(3)});
+    };
+    Tensor scores =
+        grouped(q.mul(a_.scale)).matmul(parts[1].mT()).view({batch, heads, chunk.count, keys});
+    if (parts[3].defined()) scores = scores.add(parts[3]);
+    scores = scores.masked_fill(chunk.keep.logical_not(), -std::numeric_limits<float>::infinity());
+    if (keys > 0)
+      scores = scores.sub(scores.detach().amax(3, true).clamp_min(lowest_score(q.scalar_type())));
+    Tensor weights = scores.exp();
+    const Tensor sums = weights.sum(3, true);
+    if (a_.dropout_p > 0) {
+      const auto longs = chunk.keys.options();
+      const Tensor rows =
+          at::arange(batch * heads, longs)
+              .mul(a_.q.size(2))
+              .view({batch, heads, 1, 1})
+              .add(at::arange(chunk.first, chunk.first + chunk.count, longs).unsqueeze(1));
+      weights =
+          weights.mul(dropout_factors(rows, chunk.keys, a_.seed, a_.dropout_p, q.scalar_type()));
+    }
+    return grouped(weights).matmul(parts[2]).view(q.sizes()).div(sums.masked_fill(sums.eq(0), 1));
+  }
+
+  /// The whole output. In grad mode this keeps every chunk's scores.
+  [[nodiscard]] Tensor attend_all(const variable_list& inputs) const {
+    if (size() == 0) return inputs[0].clone();
+    variable_list outs;
+    for (int64_t index = 0; index < size(); ++index) {
+      const Chunk chunk = (*this)[index];
+      outs.push_back(attend(chunk, parts(chunk, inputs)).to(inputs[0].scalar_type()));
+    }
+    return at::cat(outs, 2);
+  }
+
+ private:
+  const AttentionArguments& a_;
+  int64_t batch_;
+  int64_t heads_;
+  int64_t lists_per_plane_;
+  Tensor offsets_;
+  Tensor blocks_;
+  Tensor patterns_;
+  Tensor words_;
+};
+
+}  // namespace
+
+Tensor attention_composite(const AttentionArguments& a) {
+  const NoAutocast no_autocast;
+  return Chunks(a).attend_all({a.q, a.k, a.v, four_dimensional(a.bias)});
+}
+
+variable_list attention_composite_gradients(const AttentionArguments& a, const Tensor& grad_out) {
+  const NoAutocast no_autocast;
+  const Chunks chunks(a);
+  if (at::GradMode::is_enabled()) {
+    return differentiable_gradients(
+        {a.q, a.k, a.v, a.bias}, {grad_out}, [&](const variable_list& in) {
+          return variable_list{chunks.attend_all({in[0], in[1], in[2], four_dimensional(in[3])})};
+        });
+  }
+  const variable_list inputs{a.q, a.k, a.v, four_dimensional(a.bias)};
+  const int count = needs_grad(a.bias) ? 4 : 3;
+  variable_list grads(inputs.size());
+  for (int i = 0; i < count; ++i)
+    grads[i] = inputs[i].new_zeros(inputs[i].sizes(), sum_type(a.q.scalar_type()));
+  for (int64_t index = 0; index < chunks.size(); ++index) {
+    const Chunk chunk = chunks[index];
+    variable_list parts = Chunks::parts(chunk, inputs);
+    for (Tensor& part : parts) part = part.defined() ? part.detach().requires_grad_() : part;
+    Tensor out;
+    {
+      const at::AutoGradMode grad_mode(true);
+      out = chunks.attend(chunk, parts);
+    }
+    const variable_list found =
+        torch::autograd::grad({out}, {parts.begin(), parts.begin() + count},
+                              {Chunks::query_rows(chunk, 0, grad_out).to(out.scalar_type())});
+    for (int i = 0; i < count; ++i) {
+      const Tensor rows = Chunks::query_rows(chunk, i, grads[i]);
+      const int keys = Chunks::key_dimension(i, rows);
+      keys < 0 ? rows.add_(found[i]) : rows.index_add_(keys, chunk.keys, found[i]);
+    }
+  }
+  if (count == 4) grads[3] = grads[3].view(a.bias.sizes());
+  return grads;
+}
+
+}  // namespace hearth::detail
