@@ -58,8 +58,8 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
     QueryRecord records[ForKeys ? kTile : kResident];
   };
 
-  /// dq, or dk and then dv.
-  using Totals = Sum[ForKeys ? 2 : 1][Block::kWidthTiles];
+  /// dq or dk, and then dv.
+  using Totals = Sum[2][Block::kWidthTiles];
 
   /// One block of the mask. `h` is the queries' head.
   struct Visit {
@@ -84,8 +84,19 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
     const int64_t head = index / blocks_per_head(p) % heads;
     const int64_t b = index / blocks_per_head(p) / heads;
     stage<ForKeys>(shared.own, shared.records, b, head, first);
-    Totals totals = {};
+    if constexpr (ForKeys && Tiles::kPlain && Width * kTile / kWave > 32) {
+      // Plain FMA needs more registers for its operands, which leaves room for one total at a time.
+      sweep<true, false>(b, head, first, shared);
+      sweep<false, true>(b, head, first, shared);
+    } else {
+      sweep<true, ForKeys>(b, head, first, shared);
+    }
+  }
 
+  /// Streams all listed rows past, for dq or dk (`Scores`) and for dv (`Values`).
+  template <bool Scores, bool Values>
+  HEARTH_DEVICE void sweep(int64_t b, int64_t head, int64_t first, Shared& shared) const {
+    Totals totals = {};
     const attention::BlockLists& lists = ForKeys ? p.plan.by_key : p.plan.by_query;
     const int64_t group = ForKeys ? p.group() : 1;
     for (int64_t h = head * group; h < (head + 1) * group; ++h) {
@@ -96,7 +107,7 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
             b, h, first, int64_t{lists.blocks[entry]} * kBlock, entry, lists.patterns[entry]};
         const int64_t end = ForKeys ? min(visit.other_first + p.plan.repeats * kBlock, p.queries)
                                     : min(visit.other_first + kBlock, p.keys);
-        for (; visit.other_first < end; visit.other_first += kTile) step(visit, shared, totals);
+        for (; visit.other_first < end; visit.other_first += kTile) step<Scores, Values>(visit, shared, totals);
       }
     }
 
@@ -104,10 +115,9 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
     for (int r = 0; r < Tiles::kRows; ++r) {
       const int64_t row = first + Block::own_row(r);
       if (row >= (ForKeys ? p.keys : p.queries)) continue;
-      Block::write_row(p, (ForKeys ? g.grad_k : g.grad_q).template row<T>(b, head, row), totals[0],
+      if constexpr (Scores) Block::write_row(p, (ForKeys ? g.grad_k : g.grad_q).template row<T>(b, head, row), totals[0],
                        r, static_cast<float>(p.scale));
-      if constexpr (ForKeys)
-        Block::write_row(p, g.grad_v.row<T>(b, head, row), totals[1], r,
+      if constexpr (Values) Block::write_row(p, g.grad_v.row<T>(b, head, row), totals[1], r,
                          static_cast<float>(p.dropout.scale));
     }
   }
@@ -123,18 +133,19 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
     }
   }
 
+  template <bool Scores, bool Values>
   HEARTH_DEVICE void step(const Visit& visit, Shared& shared, Totals& totals) const {
     barrier();
     stage<!ForKeys>(shared.other, shared.records, visit.b, ForKeys ? visit.h : visit.h / p.group(),
                     visit.other_first);
     barrier();
     Sum scores[1];
-    Sum products[1];
+    Sum products[1] = {};
     Block::dot_rows(p, shared.own[0], shared.other[0], scores);
-    Block::dot_rows(p, shared.own[1], shared.other[1], products);
+    if constexpr (Scores) Block::dot_rows(p, shared.own[1], shared.other[1], products);
     score_gradients(visit, shared, scores[0], products[0]);
-    Block::add_rows(p, products, shared.other[0], totals[0]);
-    if constexpr (ForKeys) Block::add_rows(p, scores, shared.other[1], totals[1]);
+    if constexpr (Scores) Block::add_rows(p, products, shared.other[0], totals[0]);
+    if constexpr (Values) Block::add_rows(p, scores, shared.other[1], totals[1]);
   }
 
   /// Turns `scores` into p where dropout keeps it, and `products` <g, v> into ds.

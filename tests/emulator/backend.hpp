@@ -110,6 +110,7 @@ Pack<T, 8> load_matrices(const T* row) {
   return mine.result;
 }
 
+inline void schedule_apart() {}
 inline int wave_width() { return kWave; }
 inline bool is_capturing(void* /*stream*/) { return emulator::options().capturing; }
 

@@ -3,6 +3,7 @@
 //
 //   kBackendName, kWave, kMatrixUnit    the last two are right in device code only
 //   thread_index(), barrier()
+//   schedule_apart()                    keeps the compiler from moving instructions past it
 //   shuffle(bits, lane, width)          `bits` of lane `lane` in this lane's group of `width`
 //   to_float(Half), to_half(float), to_bfloat16(float), fast_exp2(float)
 //   matrix_multiply(a, b, sum)          the native instruction, on its own lane layout

@@ -26,6 +26,7 @@ inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::None;
 #endif
 
 HEARTH_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+HEARTH_DEVICE void schedule_apart() {}
 HEARTH_DEVICE void barrier() { __syncthreads(); }
 
 /// Only the group's own lanes are named, since the groups of a warp may diverge.
@@ -100,8 +101,9 @@ inline bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+// Without the second bound, ptxas spills a few registers to fit one more block on a multiprocessor.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads(kWave))
+__global__ void __launch_bounds__(Kernel::threads(kWave), 1)
     entry(const __grid_constant__ Kernel kernel, int64_t first) {
   extern __shared__ __align__(16) unsigned char shared[];
   kernel(first + blockIdx.x, *reinterpret_cast<typename Kernel::Shared*>(shared));

@@ -39,6 +39,7 @@ inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::None;
 #endif
 
 HEARTH_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+HEARTH_DEVICE void schedule_apart() { __builtin_amdgcn_sched_barrier(0); }
 HEARTH_DEVICE void barrier() { __syncthreads(); }
 
 HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {

@@ -13,6 +13,7 @@ inline constexpr int kTile = 16;
 template <class T, MatrixUnit Unit = (sizeof(T) == 2 ? kMatrixUnit : MatrixUnit::None)>
 struct Tile {
   using Layout = SumLayout<Unit, kWave>;
+  static constexpr bool kPlain = Unit == MatrixUnit::None;
   static constexpr int kRows = Layout::kRows;
   static constexpr int kColumns = Layout::kColumns;
 
@@ -32,7 +33,6 @@ struct Tile {
   };
 
  private:
-  static constexpr bool kPlain = Unit == MatrixUnit::None;
   static constexpr bool kNvidia = Unit == MatrixUnit::MmaSync;
   /// Outside NVIDIA's layout a lane holds a run of k, for m or n = lane % 16. RDNA4 numbers its k
   /// otherwise, which changes nothing as long as both operands agree.
@@ -120,6 +120,7 @@ struct Tile {
     constexpr int kStep = 4;
     HEARTH_UNROLL
     for (int k = 0; k < kTile; k += kStep) {
+ schedule_apart();  // Or all loads are hoisted to the top, and registers spill.
       HEARTH_UNROLL
       for (int c = 0; c < kColumns; c += kStep) {
         // A 4 x 4 block of the right operand, a load for each of its rows in memory.
