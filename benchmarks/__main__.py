@@ -12,6 +12,10 @@ SUITES = {
     "gat-sweep": ("gat", "sweep"),
     "attention": ("attention", "named_shapes"),
     "attention-sweep": ("attention", "sweep"),
+    "ffn": ("ffn", "named_shapes"),
+    "ffn-sweep": ("ffn", "sweep"),
+    "lm-step": ("ffn", "training_step"),
+    "shakespeare": ("ffn", "shakespeare"),
     "cora": ("cora", "run"),
 }
 

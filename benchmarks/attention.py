@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class Problem:
         self.inputs = [t.clone().requires_grad_() for t in inputs]
 
     def both_ways(
-        self, attend: Callable[..., Tensor], *rest: object, **options: object
+        self, attend: Callable[..., Any], *rest: object, **options: object
     ) -> Callable[[], list[Tensor]]:
         return with_gradients(
             lambda: attend(*self.inputs, *rest, **options), self.inputs, self.grad
@@ -117,7 +118,7 @@ def named_shapes(setup: Setup) -> None:
         x = [t.detach() for t in p.inputs]
 
         def flex_forward(name: str) -> list[Tensor]:
-            return [flex(*x, block_mask=blocks[name])]
+            return [flex(x[0], x[1], x[2], block_mask=blocks[name])]
 
         with torch.no_grad():
             t = p.race(

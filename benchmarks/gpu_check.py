@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUDGET_SECONDS = 570
 
 # Each suite of ./dev bench, and the package that its peer needs.
-SUITES = {"gat": "torch_geometric", "attention": "torch"}
+SUITES = {"gat": "torch_geometric", "ffn": "torch", "attention": "torch"}
 
 RUNTIME_TESTS = "*/gpu:HardwareManager.*:Autocast.*:TrainStep.*:GradScaler.*"
 

@@ -71,7 +71,29 @@ def attention_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
     return op, [make(shape) for shape in ("bhqd", "bgkd", "bgkd", case["bias"]) if shape != "none"]
 
 
-TABLES = {"gat": gat_case, "attention": attention_case}
+def ffn_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    tokens, width, hidden = (int(case[name]) for name in ("tokens", "width", "hidden"))
+    make = partial(values, case, device)
+    inputs = {
+        "x": make(tokens, width),
+        "w_gate_up": make(2 * hidden, width, scale=width**-0.5),
+        "w_down": make(width, hidden, scale=hidden**-0.5),
+    }
+    inputs |= {"norm_weight": make(width)} if int(case["norm"]) else {}
+    inputs |= {"b_gate_up": make(2 * hidden), "b_down": make(width)} if int(case["bias"]) else {}
+    flags = {name: bool(int(case[name])) for name in ("residual", "recompute")}
+    gemm = "dual" if int(case["dual"]) and device.type == "cuda" else "auto"
+
+    def op(*t: Tensor) -> Sequence[Tensor]:
+        tensors = dict(zip(inputs, t, strict=True))
+        return [
+            ops.gated_ffn(**tensors, **flags, activation=case["activation"], eps=1e-3, gemm=gemm)
+        ]
+
+    return op, list(inputs.values())
+
+
+TABLES = {"gat": gat_case, "attention": attention_case, "ffn": ffn_case}
 
 
 def differentiate(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -84,7 +106,10 @@ def differentiate(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def expect_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
     for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
-        if b.numel() and not (error := (a - b).abs().max()) <= tolerance * max(b.abs().max(), 1):
+        if b.numel() == 0:
+            continue
+        error = (a - b).abs().max()
+        if not error <= tolerance * b.abs().max().clamp_min(1):
             raise AssertionError(f"result {index} is off by {error:.2g}")
 
 
@@ -126,8 +151,10 @@ def check_streams_and_capture(table: str, device: torch.device) -> None:
         for results in pool.map(on_own_stream, range(2)):
             expect_close(results, expected, 0)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         captured = run()
+    for result in captured:
+        result.zero_()
     graph.replay()
     expect_close([t.cpu() for t in captured], expected, 0)
 
@@ -139,7 +166,7 @@ def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
             yield f"tile product, {dtype}", partial(check_tile, dtype, device)
         for table in TABLES:
             for line, case in read_cases(table):
-                if gpu and int(case.get("width", 0)) > 128:
+                if gpu and table == "attention" and int(case["width"]) > 128:
                     continue  # The GPU kernel refuses these heads.
                 check = partial(check_case, table, case, dtype, device, "gpu" if gpu else "cpu")
                 yield f"{table}, {dtype}, {line}", check

@@ -18,6 +18,7 @@ dependencies:
   - libboost-devel=1.91
   - pytest=9.1
   - clang-tools=22.1
+  - clang-22 # for the builtin headers that clang-tidy needs
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11

@@ -1,4 +1,4 @@
-foreach(example train_gat)
+foreach(example train_gat train_lm)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE hearth_program)
   install(TARGETS ${example})

@@ -3,7 +3,7 @@
 # Kernels are optimised in every build type: a debug build of a trainer should still train.
 function(hearth_add_cpu_kernels isa)
   set(target hearth_kernels_${isa})
-  add_library(${target} OBJECT cpu_set.cpp attention/cpu.cpp gat/cpu.cpp)
+  add_library(${target} OBJECT cpu_set.cpp attention/cpu.cpp ffn/cpu.cpp gat/cpu.cpp)
   target_include_directories(${target} PRIVATE .)
   target_compile_definitions(${target} PRIVATE HEARTH_ISA=${isa})
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-stack-protector ${ARGN})
@@ -17,7 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # One source for CUDA, HIP and the tests' emulator.
-set(HEARTH_GPU_SOURCES gpu_set.cu attention/gpu.cu gat/gpu.cu)
+set(HEARTH_GPU_SOURCES gpu_set.cu attention/gpu.cu ffn/gpu.cu gat/gpu.cu)
 list(TRANSFORM HEARTH_GPU_SOURCES PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 
 if(NOT HEARTH_GPU_BACKEND STREQUAL "NONE")

@@ -6,7 +6,8 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 
 extern const gat::Kernels kGat;
 extern const attention::Kernels kAttention;
+extern const ffn::Kernels kFfn;
 
-const KernelSet kKernels{kIsaName, &kGat, &kAttention, multiply<float>};
+const KernelSet kKernels{kIsaName, &kGat, &kAttention, &kFfn, multiply<float>};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -46,11 +46,13 @@ void probe_tile(DType dtype, const void* operands, float* out, void* stream) {
 
 const gat::Kernels& gat_kernels();
 const attention::Kernels& attention_kernels();
+const ffn::Kernels& ffn_kernels();
 
 const KernelSet& kernel_set() {
   static const KernelSet set{.name = kBackendName,
                              .gat = &gat_kernels(),
                              .attention = &attention_kernels(),
+                             .ffn = &ffn_kernels(),
                              .is_capturing = is_capturing,
                              .probe_tile = probe_tile};
   return set;

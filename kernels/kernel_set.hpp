@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.hpp"
+#include "ffn/params.hpp"
 #include "gat/params.hpp"
 #include "platform/cpu/product.hpp"
 
@@ -11,6 +12,7 @@ struct KernelSet {
   const char* name;
   const gat::Kernels* gat;
   const attention::Kernels* attention;
+  const ffn::Kernels* ffn;
 
   // On the CPU alone.
   void (*multiply)(const cpu::Product<float>&) = nullptr;

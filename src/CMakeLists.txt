@@ -12,6 +12,9 @@ hearth_add_library(hearth_ops ops
   ops/attention/op.cpp
   ops/attention/plan.cpp
   ops/attention/rules.cpp
+  ops/ffn/launch.cpp
+  ops/ffn/norm.cpp
+  ops/ffn/op.cpp
   ops/gat/autograd.cpp
   ops/gat/composite.cpp
   ops/gat/graph.cpp

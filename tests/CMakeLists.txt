@@ -27,6 +27,7 @@ hearth_add_test_objects(hearth_op_tests
   support/paths.cpp
   emulator/emulator_test.cpp
   ops/attention_test.cpp
+  ops/ffn_test.cpp
   ops/gat_test.cpp)
 hearth_add_test_objects(hearth_other_tests
   data/graph_files_test.cpp
@@ -34,6 +35,7 @@ hearth_add_test_objects(hearth_other_tests
   device/settings_test.cpp
   nn/gat_conv_test.cpp
   nn/sparse_attention_test.cpp
+  nn/transformer_test.cpp
   ops/attention_mask_test.cpp
   ops/first_use_test.cpp
   runtime/hardware_manager_test.cpp

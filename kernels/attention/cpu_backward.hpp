@@ -56,7 +56,8 @@ class BackwardWorker {
   using A = Sum<T>;
 
  public:
-  BackwardWorker(const attention::Problem& p, const attention::Backward& b, A* scratch) : p_(p), b_(b), arena_{scratch} {}
+  BackwardWorker(const attention::Problem& p, const attention::Backward& b, A* scratch)
+      : p_(p), b_(b), arena_{scratch} {}
 
   /// dq of a block of queries. With `for_keys`, it also adds to the sums of the whole key head.
   void query_block(const QueryBlock& q, bool for_keys) {
@@ -112,19 +113,11 @@ class BackwardWorker {
     terms_ = {};
     for (int i = 0; i < q.count; ++i) {
       const T* out = b_.out.row<T>(q.b, q.h, q.first + i);
-      Vec<A> lanes{};
-      A rest = 0;
-      for_each_vector<A>(p_.width, [&](int64_t d, auto width) {
-        const auto product = load<width>(out + d) * load<width>(grad_rows_ + i * stride_ + d);
-        if constexpr (width == 1) {
-          rest += product;
-        } else {
-          lanes += product;
-        }
-      });
       terms_.top[i] = stats[2 * i];
       terms_.scale[i] = stats[2 * i + 1];
-      terms_.delta[i] = sum_lanes(lanes) + rest;
+      terms_.delta[i] = sum_over<A>(p_.width, [&](int64_t d, auto n) {
+        return load<n>(out + d) * load<n>(grad_rows_ + i * stride_ + d);
+      });
     }
   }
 
@@ -186,19 +179,19 @@ template <class T>
 void attention_backward(const attention::Problem& p, const attention::Backward& b) {
   const int64_t key_heads = p.batch * p.key_heads;
   const int64_t share = backward_scratch_per_thread(p);
-  const auto worker = [&](int thread) { return BackwardWorker<T>(p, b, static_cast<Sum<T>*>(b.scratch) + thread * share); };
+  const auto worker = [&](int thread) {
+    return BackwardWorker<T>(p, b, static_cast<Sum<T>*>(b.scratch) + thread * share);
+  };
   if (takes_one_pass(p)) {
     parallel_tasks(key_heads, [&](int64_t n, int thread) {
       worker(thread).key_head(n / p.key_heads, n % p.key_heads);
     });
     return;
   }
-  for_each_query_block(p, [&](const QueryBlock& q, int thread) {
-    worker(thread).query_block(q, false);
-  });
+  for_each_query_block(
+      p, [&](const QueryBlock& q, int thread) { worker(thread).query_block(q, false); });
   parallel_tasks(key_heads * p.key_blocks(), [&](int64_t n, int thread) {
-    worker(thread)
-        .key_block(n % key_heads / p.key_heads, n % p.key_heads, n / key_heads);
+    worker(thread).key_block(n % key_heads / p.key_heads, n % p.key_heads, n / key_heads);
   });
 }
 

@@ -58,6 +58,9 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
     QueryRecord records[ForKeys ? kTile : kResident];
   };
 
+  /// Lifts p clear of half precision's subnormals, which some matrix units flush to zero.
+  static constexpr float kLift = std::is_same_v<T, Half> ? 16384 : 1;
+
   /// dq or dk, and then dv.
   using Totals = Sum[2][Block::kWidthTiles];
 
@@ -107,7 +110,8 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
             b, h, first, int64_t{lists.blocks[entry]} * kBlock, entry, lists.patterns[entry]};
         const int64_t end = ForKeys ? min(visit.other_first + p.plan.repeats * kBlock, p.queries)
                                     : min(visit.other_first + kBlock, p.keys);
-        for (; visit.other_first < end; visit.other_first += kTile) step<Scores, Values>(visit, shared, totals);
+        for (; visit.other_first < end; visit.other_first += kTile)
+          step<Scores, Values>(visit, shared, totals);
       }
     }
 
@@ -115,10 +119,12 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
     for (int r = 0; r < Tiles::kRows; ++r) {
       const int64_t row = first + Block::own_row(r);
       if (row >= (ForKeys ? p.keys : p.queries)) continue;
-      if constexpr (Scores) Block::write_row(p, (ForKeys ? g.grad_k : g.grad_q).template row<T>(b, head, row), totals[0],
-                       r, static_cast<float>(p.scale));
-      if constexpr (Values) Block::write_row(p, g.grad_v.row<T>(b, head, row), totals[1], r,
-                         static_cast<float>(p.dropout.scale));
+      if constexpr (Scores)
+        Block::write_row(p, (ForKeys ? g.grad_k : g.grad_q).template row<T>(b, head, row),
+                         totals[0], r, static_cast<float>(p.scale));
+      if constexpr (Values)
+        Block::write_row(p, g.grad_v.row<T>(b, head, row), totals[1], r,
+                         static_cast<float>(p.dropout.scale) / kLift);
     }
   }
 
@@ -182,7 +188,7 @@ struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTi
                 g.grad_scores)[(block * kBlock + query % kBlock) * kBlock + key % kBlock] = ds;
           }
         }
-        scores(r, c) = kept;
+        scores(r, c) = kept * kLift;
         products(r, c) = ds;
       }
     }

@@ -5,19 +5,9 @@
 namespace hearth::kernels::gpu::HEARTH_GPU {
 namespace {
 
-/// Calls `body(T{}, n)`, where a thread moves `n` elements at once: 16 bytes, or else one element.
-template <class F>
-void with_variant(const gat::Problem& p, const F& body) {
-  with_type(p.dtype, [&]<class T>(T type) {
-    if (p.channels % kPackSize<T> == 0)
-      return body(type, std::integral_constant<int, kPackSize<T>>{});
-    body(type, std::integral_constant<int, 1>{});
-  });
-}
-
 void forward(const gat::Problem& p, const gat::Forward& f, void* stream) {
   const int64_t heads = item_count(p.by_target) * p.heads;
-  with_variant(p, [&]<class T, int N>(T, std::integral_constant<int, N>) {
+  with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
     launch_threads(Aggregate<T, N>{{}, p, f}, heads * (p.channels / N), stream);
     launch_threads(MergeHubs<T>{{}, p, f}, p.by_target.hubs * p.heads * p.channels, stream);
   });
@@ -41,7 +31,7 @@ void backward(const gat::Problem& p, const gat::Backward& b, void* stream) {
   // grad_score_dst holds the attention's share of delta until the records are written.
   if (b.attention_delta != nullptr)
     sum_by_target(p, b, b.attention_delta, p.by_target.edge_ids, stream);
-  with_variant(p, [&]<class T, int N>(T, std::integral_constant<int, N>) {
+  with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
     const int width = group_width_for(p.channels / N);
     launch_threads(WriteRecords<T, N>{{}, p, b, width}, p.by_target.rows * p.heads * width, stream);
     launch_threads(Propagate<T, N>{{}, p, b, width}, item_count(p.by_source) * p.heads * width,

@@ -53,14 +53,6 @@ struct SumByTarget : FlatKernel {
   }
 };
 
-template <int N>
-HEARTH_DEVICE float dot(const Pack<float, N>& a, const Pack<float, N>& b) {
-  float total = 0;
-  HEARTH_UNROLL
-  for (int i = 0; i < N; ++i) total += a[i] * b[i];
-  return total;
-}
-
 template <class T, int N>
 struct WriteRecords : FlatKernel {
   gat::Problem p;

@@ -13,6 +13,13 @@
 #define HEARTH_INLINE __attribute__((always_inline)) inline
 #endif
 
+// For shared code that calls what exists only inside a kernel.
+#if defined(__HIP__) || defined(__CUDACC__)
+#define HEARTH_IN_KERNEL __attribute__((device)) __attribute__((always_inline)) inline
+#else
+#define HEARTH_IN_KERNEL HEARTH_INLINE
+#endif
+
 namespace hearth::kernels {
 
 using std::int32_t;

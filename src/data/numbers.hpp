@@ -4,6 +4,7 @@
 #include <hearth/data/text_options.hpp>
 
 #include <charconv>
+#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -14,8 +15,8 @@ template <class T>
 std::optional<T> plain_number(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);
   T value{};
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  const char* end = std::to_address(text.end());
+  const auto [stop, error] = std::from_chars(std::to_address(text.begin()), end, value);
   return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
 }
 

@@ -126,11 +126,12 @@ bool Records::next() {
   while (position_ < text.size()) {
     fields_.clear();
     line_ = next_line_++;
-    do {
+    for (bool more = true; more; ++position_) {
       const std::string_view field = take_field();
       if (delimiter_ != kBlanks || !field.empty()) fields_.push_back(field);
       if (fields_.size() > kMaxFields) fail("the line has more than the limit of 65,536 fields");
-    } while (position_ < text.size() && text[position_++] != '\n');
+      more = position_ < text.size() && text[position_] != '\n';
+    }
     if (!std::ranges::all_of(fields_, &std::string_view::empty)) return true;
   }
   return false;

@@ -26,7 +26,7 @@ struct Reader {
   const std::map<std::string, std::string>& environment;
 
   template <class T, class Parse>
-  Asked<T> get(std::optional<T> field, const std::string& name, Parse parse,
+  Asked<T> get(const std::optional<T>& field, const std::string& name, Parse parse,
                const char* expected) const {
     if (field) return {field, "requested"};
     const auto variable = environment.find("HEARTH_" + name);

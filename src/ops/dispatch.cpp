@@ -71,6 +71,12 @@ bool is_gpu(c10::Device device) {
   return device.is_cuda() || (device.is_cpu() && emulated_gpu != nullptr);
 }
 
+bool is_capturing(c10::Device device) {
+  if (find_kernels(Path::GpuKernel, device) == nullptr) return false;
+  const KernelLaunch launch(Path::GpuKernel, device);
+  return launch.kernels().is_capturing(launch.stream());
+}
+
 void emulate_gpu(const KernelSet* kernels) {
   emulated_gpu = kernels;
   forget_first_uses();

@@ -52,6 +52,9 @@ class KernelLaunch {
 /// Whether tensors on `device` are a GPU kernel's to take.
 bool is_gpu(c10::Device device);
 
+/// Whether the current stream of a GPU with kernels is recording a graph.
+bool is_capturing(c10::Device device);
+
 /// For tests: makes the ops treat the CPU as a new GPU with these kernels, or with null stops that.
 HEARTH_API void emulate_gpu(const kernels::KernelSet* kernels);
 

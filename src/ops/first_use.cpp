@@ -50,12 +50,13 @@ std::string run_trial(const Trial& trial, const Tensor& like) {
                       size);
     }
     return {};
-  } catch (const c10::OutOfMemoryError&) {
-    throw;  // That says nothing about the kernel.
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
   } catch (const std::exception& error) {
-    return error.what();
+    const std::string message = error.what();
+    // A full card says nothing about the kernel.
+    for (const char* sign : {"out of memory", "ALLOC_FAILED"}) {
+      if (message.find(sign) != std::string::npos) throw;
+    }
+    return message.substr(0, message.find('\n'));
   }
 }
 
@@ -69,8 +70,7 @@ std::string first_use_obstacle(const char* op, const Tensor& like, const Trial& 
     if (const auto known = verdicts.find(key); known != verdicts.end()) return known->second;
   }
   if (!holds_data(like)) return {};  // It is being traced, not run.
-  const KernelLaunch launch(Path::GpuKernel, like.device());
-  if (launch.kernels().is_capturing(launch.stream())) {
+  if (is_capturing(like.device())) {
     return forced ? ""
                   : "the gpu kernel cannot be checked during a graph capture; run a step before it";
   }

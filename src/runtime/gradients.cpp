@@ -29,6 +29,12 @@ at::Tensor Gradients::multiply_and_check(const at::Tensor& factor) const {
   at::Tensor found = at::zeros_like(factor);
   for (const auto& group : groups_) {
     const c10::Device device = group[0].device();
+    if (group[0].scalar_type() == at::kBFloat16) {  // The fused op lacks it on GPUs.
+      const at::Tensor norms = at::stack(at::_foreach_norm(group, 2, at::kFloat));
+      found = found.maximum(norms.isfinite().all().logical_not().to(found));
+      at::_foreach_mul_(group, factor.to(device));
+      continue;
+    }
     at::Tensor found_here = found.to(device);
     at::_amp_foreach_non_finite_check_and_unscale_(group, found_here, factor.to(device));
     found = found_here.to(factor.device());

@@ -90,6 +90,19 @@ TEST(AttentionMask, PlanAndMemoryAreLinearInTheLength) {
   }
 }
 
+TEST(AttentionMask, OldPlansGoUnlessAGraphCapturedThem) {
+  const emulator::ScopedCard card(*emulator::cards().front(), {.capturing = true});
+  const AttentionMask mask = AttentionMask::causal();
+  const auto plan = [&](int64_t length) { return mask.plan(length, length, at::kCPU)[0]; };
+  const Tensor captured = plan(100);
+  emulator::options().capturing = false;
+  const Tensor plain = plan(101);
+  EXPECT_TRUE(plan(101).is_same(plain));
+  for (int64_t length = 1; length < 20; ++length) plan(length);
+  EXPECT_TRUE(plan(100).is_same(captured));
+  EXPECT_FALSE(plan(101).is_same(plain));
+}
+
 TEST(AttentionPaths, AHeadTooWideForTheGpuKernelFallsBackAndSaysSo) {
   const emulator::ScopedCard card(*emulator::cards().front());
   const Tensor x = at::ones({1, 1, 3, 512});

@@ -107,6 +107,18 @@ TEST_F(FirstUse, AFailedLaunchFallsBack) {
   expect_one_warning_and_the_composite_path("no kernel image");
 }
 
+TEST_F(FirstUse, AFullCardIsNoVerdict) {
+  static kernels::gat::Kernels gat = *good_card().gat;
+  static kernels::KernelSet full = good_card();
+  full.gat = &gat;
+  gat.forward = [](const auto&, const auto&, void*) { throw std::runtime_error("out of memory"); };
+  const emulator::ScopedCard card(full);
+  EXPECT_THROW(run(), std::runtime_error);
+  gat.forward = good_card().gat->forward;
+  run();
+  EXPECT_EQ(last_path().path, Path::GpuKernel);
+}
+
 TEST_F(FirstUse, WaitsUntilAGraphCaptureIsOver) {
   const emulator::ScopedCard card(good_card());
   const int64_t before = emulator::launch_count();

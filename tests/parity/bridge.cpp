@@ -2,6 +2,7 @@
 // process with their peers. It is not installed.
 #include <ATen/Parallel.h>
 #include <hearth/nn/gat_conv.hpp>
+#include <hearth/nn/transformer_block.hpp>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
@@ -77,6 +78,19 @@ void bridge_gat(torch::Library& library) {
            });
 }
 
+void bridge_transformer(torch::Library& library) {
+  using hearth::nn::TransformerBlock;
+  bridge<TransformerBlock>(library, "TransformerBlock")
+      .def(torch::init([](int64_t width, int64_t heads, int64_t hidden) {
+        return c10::make_intrusive<Bridged<TransformerBlock>>(TransformerBlock(
+            hearth::nn::TransformerBlockOptions(width, heads, hidden).rotary(true)));
+      }))
+      .def("forward", [](const c10::intrusive_ptr<Bridged<TransformerBlock>>& self, const Tensor& x,
+                         int64_t window) {
+        return self->module(x, hearth::AttentionMask::window(window - 1, 0));
+      });
+}
+
 template <int Lines>
 uint32_t touch_lines(const float* data, int64_t width, const int32_t* rows, int64_t count) {
   constexpr int64_t kLine = 16;
@@ -114,5 +128,6 @@ double touch_rows(const Tensor& x, const Tensor& index) {
 
 TORCH_LIBRARY(hearth_bridge, m) {
   bridge_gat(m);
+  bridge_transformer(m);
   m.def("touch_rows(Tensor x, Tensor index) -> float", touch_rows);
 }

@@ -108,6 +108,13 @@ TEST(TrainStep, NaNLossesLeaveTheWeightsAndStayingAtTheFloorIsAnError) {
   }
 }
 
+TEST(TrainStep, ChecksBf16Gradients) {
+  Regression run(Precision::BF16, {.skip_nonfinite = true});
+  run.model->to(at::kBFloat16);
+  EXPECT_TRUE(run.train_on_nan().skipped());
+  EXPECT_TRUE(run.train().stepped());
+}
+
 TEST(TrainStep, TakesSparseGradients) {
   HardwareManager hw({.device = test_device(), .precision = Precision::FP16});
   torch::nn::Embedding table(torch::nn::EmbeddingOptions(5, 1).sparse(true));

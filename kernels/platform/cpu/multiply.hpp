@@ -15,6 +15,12 @@ HEARTH_INLINE void multiply_tile(const Product<A>& p, int64_t row, int64_t colum
   const A* a = p.a + row * p.a_row;
   const A* b = p.b + column;
   A* c = p.c + row * p.c_row + column;
+  // The tile of C arrives while the sums are made.
+#pragma GCC unroll 12
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int line = 0; line < Vectors * W; line += 16) prefetch(c + r * p.c_row + line);
+  }
   Vec<A> sums[Rows][Vectors] = {};
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_column, b += p.b_row) {
     Vec<A> across[Vectors];

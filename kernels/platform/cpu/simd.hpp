@@ -247,4 +247,19 @@ HEARTH_INLINE void for_each_vector(int64_t count, const F& body) {
   for (; i < count; ++i) body(i, std::integral_constant<int, 1>{});
 }
 
+/// The sum of `term(index, width)` over `count` elements, taken as in `for_each_vector`.
+template <class A, class F>
+HEARTH_INLINE A sum_over(int64_t count, const F& term) {
+  Vec<A> lanes{};
+  A rest = 0;
+  for_each_vector<A>(count, [&](int64_t i, auto width) {
+    if constexpr (decltype(width)::value == 1) {
+      rest += term(i, width);
+    } else {
+      lanes += term(i, width);
+    }
+  });
+  return sum_lanes(lanes) + rest;
+}
+
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

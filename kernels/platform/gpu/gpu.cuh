@@ -92,6 +92,16 @@ HEARTH_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 template <class T>
 inline constexpr int kPackSize = 16 / sizeof(T);
 
+/// Calls `body(T{}, n)`, where a thread moves `n` elements at once along rows of `width`: 16 bytes
+/// where that divides them, or else one element.
+template <class F>
+void with_packs(DType dtype, int64_t width, const F& body) {
+  with_type(dtype, [&]<class T>(T type) {
+    if (width % kPackSize<T> == 0) return body(type, std::integral_constant<int, kPackSize<T>>{});
+    body(type, std::integral_constant<int, 1>{});
+  });
+}
+
 /// `from` must be aligned as `Pack<T, N>` is.
 template <int N, class T>
 HEARTH_DEVICE Pack<T, N> load_pack(const T* from) {
@@ -122,6 +132,14 @@ HEARTH_DEVICE void store_floats(T* to, const Pack<float, N>& floats, float scale
   HEARTH_UNROLL
   for (int i = 0; i < N; ++i) pack[i] = from_float<T>(floats[i] * scale);
   store_pack(to, pack);
+}
+
+template <int N>
+HEARTH_DEVICE float dot(const Pack<float, N>& a, const Pack<float, N>& b) {
+  float total = 0;
+  HEARTH_UNROLL
+  for (int i = 0; i < N; ++i) total += a[i] * b[i];
+  return total;
 }
 
 /// `width` neighbouring lanes, a power of two up to the wave. All of them must make each call, but

@@ -120,7 +120,7 @@ struct Tile {
     constexpr int kStep = 4;
     HEARTH_UNROLL
     for (int k = 0; k < kTile; k += kStep) {
- schedule_apart();  // Or all loads are hoisted to the top, and registers spill.
+      schedule_apart();  // Or all loads are hoisted to the top, and registers spill.
       HEARTH_UNROLL
       for (int c = 0; c < kColumns; c += kStep) {
         // A 4 x 4 block of the right operand, a load for each of its rows in memory.

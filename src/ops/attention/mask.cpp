@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "ops/attention/plan.hpp"
+#include "ops/dispatch.hpp"
 
 namespace hearth {
 namespace {
@@ -39,6 +40,7 @@ struct AttentionMask::State {
   struct Planned {
     std::tuple<int64_t, int64_t, c10::Device> key;
     std::vector<at::Tensor> plan;
+    bool captured = false;  ///< A graph may replay with its addresses, so it stays.
   };
 
   explicit State(detail::Rule made) : rule(std::move(made)) {}
@@ -99,19 +101,22 @@ AttentionMask AttentionMask::operator|(const AttentionMask& other) const {
 
 std::vector<at::Tensor> AttentionMask::plan(int64_t q_len, int64_t k_len,
                                             c10::Device device) const {
-  constexpr size_t kPlansKept = 16;
+  constexpr int kPlansKept = 16;
   const std::tuple key{q_len, k_len, device};
   const std::scoped_lock lock(state_->mutex);
   std::deque<State::Planned>& plans = state_->plans;
-  const auto known = std::ranges::find(plans, key, &State::Planned::key);
-  if (known != plans.end()) return known->plan;
-  plans.push_front({key, detail::plan_mask(*state_->rule, q_len, k_len, device)});
-  if (plans.size() > kPlansKept) {
-    // Another stream may still be reading the plan that goes.
-    detail::synchronize(std::get<c10::Device>(plans.back().key));
-    plans.pop_back();
+  auto known = std::ranges::find(plans, key, &State::Planned::key);
+  if (known == plans.end()) {
+    if (std::ranges::count(plans, false, &State::Planned::captured) >= kPlansKept) {
+      const auto oldest = std::ranges::find(plans, false, &State::Planned::captured);
+      detail::synchronize(std::get<c10::Device>(oldest->key));  // A stream may still be reading it.
+      plans.erase(oldest);
+    }
+    known =
+        plans.insert(plans.end(), {key, detail::plan_mask(*state_->rule, q_len, k_len, device)});
   }
-  return plans.front().plan;
+  known->captured = known->captured || detail::is_capturing(device);
+  return known->plan;
 }
 
 double AttentionMask::density(int64_t q_len, int64_t k_len) const {

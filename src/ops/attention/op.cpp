@@ -152,7 +152,14 @@ bool sdpa_can_take(const AttentionArguments& a, const MaskPlan& plan) {
       a.q.numel() == 0 || a.k.numel() == 0) {
     return false;
   }
-  if (!a.q.is_cpu() && !a.q.is_cuda()) return false;
+  // Its kernels scale after masking with -inf, and on a GPU they load 16 bytes without checking.
+  if ((!a.q.is_cpu() && !a.q.is_cuda()) || a.scale <= 0) return false;
+  for (const Tensor& t : {a.q, a.k, a.v}) {
+    const auto strides =
+        static_cast<uintptr_t>((t.stride(0) | t.stride(1) | t.stride(2)) * t.element_size());
+    if (t.is_cuda() && (reinterpret_cast<uintptr_t>(t.const_data_ptr()) | strides) % 16 != 0)
+      return false;
+  }
   const auto backend = static_cast<at::SDPBackend>(
       at::_fused_sdp_choice(a.q, a.k, a.v, std::nullopt, 0, plan.is(MaskKind::CausalTopLeft),
                             a.scale, a.q.size(1) != a.k.size(1)));

@@ -1,0 +1,68 @@
+// A text as a sequence of character ids.
+#pragma once
+
+#include <torch/types.h>
+
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <random>
+#include <string>
+#include <vector>
+
+namespace example {
+
+struct Characters {
+  /// A UTF-8 sequence is one character. In any other encoding each byte is.
+  explicit Characters(std::string_view text) {
+    std::map<std::string_view, int32_t> known;
+    std::vector<int32_t> sequence;
+    while (!text.empty()) {
+      size_t size = 1;
+      const auto byte = [&](size_t i) { return static_cast<unsigned char>(text[i]); };
+      while (byte(0) >= 0xc0 && size < std::min<size_t>(text.size(), 4) && byte(size) >> 6 == 2)
+        ++size;
+      const auto [entry, added] = known.try_emplace(text.substr(0, size), alphabet.size());
+      if (added) alphabet.emplace_back(entry->first);
+      sequence.push_back(entry->second);
+      text.remove_prefix(size);
+    }
+    ids = at::tensor(sequence, at::kInt);
+  }
+
+  std::vector<std::string> alphabet;
+  at::Tensor ids;
+};
+
+inline std::string read_text(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  TORCH_CHECK(file && !std::filesystem::is_directory(path), path, ": cannot open this file");
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  TORCH_CHECK(text.find('\0') == std::string::npos, path,
+              ": the file is binary or UTF-16; expected UTF-8 text");
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  return text;
+}
+
+/// Sentences from a small grammar, the same on every run. Each ends by repeating its subject, which
+/// only attention can get right.
+inline std::string generated_text() {
+  const std::array subjects{"the fox",   "a heron",   "the miller",
+                            "my sister", "an old ox", "the baker"};
+  const std::array verbs{"carries", "paints", "hides", "counts", "finds", "mends"};
+  const std::array objects{"two apples", "the kettle", "a red boat", "some bread", "nine stones"};
+  std::mt19937 random(1);
+  const auto any = [&](const auto& words) {
+    return std::string(words.at(random() % words.size()));
+  };
+  std::string text;
+  while (text.size() < 200'000) {
+    const std::string subject = any(subjects);
+    text += subject + ' ' + any(verbs) + ' ';
+    text += any(objects) + ", says " + subject + ".\n";
+  }
+  return text;
+}
+
+}  // namespace example

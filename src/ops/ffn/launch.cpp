@@ -1,0 +1,306 @@
+// The private FFN ops below autograd. They take the tokens a tile at a time, so that on the CPU the
+// norm, the gate and the residual find their data in cache. On a GPU all tokens are one tile.
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+#include <torch/library.h>
+
+#include "ops/ffn/ffn.hpp"
+#include "platform/cpu/parallel.hpp"
+
+namespace hearth::detail {
+namespace {
+
+using kernels::ceil_div;
+
+/// The matrix products of one call, and the tile size that suits them.
+class Products {
+ public:
+  Products(const KernelLaunch& launch, const FfnArguments& a) {
+    constexpr int64_t kWeightsInCache = int64_t{1} << 17;
+    const Tensor& w = a.w_down;
+    if (is_gpu(w.device())) return;
+    // LibTorch's GEMM packs its operands for each call, which large tiles must pay for. Weights
+    // that stay in cache need no packing, so they go through the register-tile product in small
+    // tiles.
+    const bool small = w.scalar_type() == at::kFloat && w.numel() <= kWeightsInCache &&
+                       w.size(0) % kernels::cpu::kProductColumns == 0 &&
+                       w.size(1) % kernels::cpu::kProductColumns == 0;
+    tile_ = small ? 384 : 2048;
+    if (small && a.x.numel() >= 64 * w.size(0)) multiply_ = launch.kernels().multiply;
+  }
+
+  [[nodiscard]] int64_t tile(int64_t tokens) const { return std::min(tile_, tokens); }
+
+  /// The transpose of a weight, as the right operand of `run`.
+  [[nodiscard]] Tensor transposed(const Tensor& weight) const {
+    return multiply_ != nullptr ? weight.t().contiguous() : weight.t();
+  }
+
+  /// `out = a b + addend`. The addend may be undefined, a row, a matrix or `out` itself.
+  void run(Tensor out, const Tensor& a, const Tensor& b, const Tensor& addend = {}) const {
+    if (multiply_ == nullptr) {
+      addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
+      return;
+    }
+    if (addend.defined() && !addend.is_same(out)) out.copy_(addend);
+    constexpr int64_t kRows = 48;
+    constexpr int64_t kColumns = 256;
+    const kernels::cpu::Product<float> whole{out.size(0),
+                                             out.size(1),
+                                             a.size(1),
+                                             a.const_data_ptr<float>(),
+                                             a.stride(0),
+                                             a.stride(1),
+                                             b.const_data_ptr<float>(),
+                                             b.stride(0),
+                                             out.mutable_data_ptr<float>(),
+                                             out.stride(0),
+                                             addend.defined()};
+    const int64_t across = ceil_div(whole.columns, kColumns);
+    kernels::cpu::parallel_tasks(ceil_div(whole.rows, kRows) * across, [&](int64_t task, int) {
+      const int64_t row = task / across * kRows;
+      const int64_t column = task % across * kColumns;
+      kernels::cpu::Product<float> part = whole;
+      part.rows = std::min(kRows, whole.rows - row);
+      part.columns = std::min(kColumns, whole.columns - column);
+      part.a += row * whole.a_row;
+      part.b += column;
+      part.c += row * whole.c_row + column;
+      multiply_(part);
+    });
+  }
+
+ private:
+  int64_t tile_ = std::numeric_limits<int64_t>::max();
+  decltype(kernels::KernelSet::multiply) multiply_ = nullptr;
+};
+
+/// One call's dense operands and tile buffers.
+class Ffn {
+ public:
+  Ffn(const FfnArguments& a, int64_t path)
+      : a_(a),
+        launch_(static_cast<Path>(path), a.x.device()),
+        products_(launch_, a),
+        x_(as_rows(a.x)),
+        w_gate_up_(as_rows(a.w_gate_up)),
+        w_down_(as_rows(a.w_down)),
+        norm_weight_(dense(a.norm_weight, sum_type(x_.scalar_type()))),
+        tile_(products_.tile(x_.size(0))),
+        normalized_(norm_weight_.defined() ? buffer(x_.size(1)) : Tensor()),
+        hidden_(buffer(w_down_.size(1))) {}
+
+  /// `saved` receives the pre-activations, unless it is undefined.
+  void forward(const Tensor& out, const Tensor& saved, bool dual) const {
+    const Tensor gate_up = products_.transposed(w_gate_up_);
+    const Tensor down = products_.transposed(w_down_);
+    const Tensor bias = dense(a_.b_gate_up, x_.scalar_type());
+    const Tensor own_pre = saved.defined() || dual ? Tensor() : buffer(w_gate_up_.size(0));
+    for_each_tile([&](const auto& of_all, const auto& of_tile) {
+      const Tensor n = normalize(of_all(x_));
+      const Tensor pre = saved.defined() ? of_all(saved) : of_tile(own_pre);
+      const Tensor h = of_tile(hidden_);
+      if (dual) {
+        launch_.kernels().ffn->dual_product({gate(pre, h), n.size(1), read_pointer(n),
+                                             read_pointer(w_gate_up_), read_pointer(bias)},
+                                            launch_.stream());
+      } else {
+        products_.run(pre, n, gate_up, bias);
+        launch_.kernels().ffn->gate(gate(pre, h), launch_.stream());
+      }
+      products_.run(of_all(out), h, down, a_.residual ? of_all(x_) : a_.b_down);
+      if (a_.residual && a_.b_down.defined()) of_all(out).add_(a_.b_down);
+    });
+  }
+
+  /// Adds to each defined gradient but that of x, which it writes.
+  void backward(const Tensor& grad_out, const Tensor& saved,
+                const std::vector<Tensor>& grads) const {
+    const Tensor gate_up = saved.defined() ? Tensor() : products_.transposed(w_gate_up_);
+    const Tensor own_pre = saved.defined() ? Tensor() : buffer(w_gate_up_.size(0));
+    const Tensor grad_pre = buffer(w_gate_up_.size(0));
+    const Tensor grad_n = norm_weight_.defined() ? buffer(x_.size(1)) : Tensor();
+    for_each_tile([&](const auto& of_all, const auto& of_tile) {
+      const Tensor g = of_all(grad_out);
+      const Tensor n = normalize(of_all(x_));
+      const Tensor pre = saved.defined() ? of_all(saved) : of_tile(own_pre);
+      if (!saved.defined()) products_.run(pre, n, gate_up, a_.b_gate_up);
+      const Tensor h = of_tile(hidden_);
+      const Tensor g_pre = of_tile(grad_pre);
+      products_.run(h, g, w_down_);
+      launch_.kernels().ffn->gate(gate(pre, h, g_pre), launch_.stream());
+      if (grads[1].defined()) add_product(grads[1], g_pre.t(), n);
+      if (grads[2].defined()) add_product(grads[2], g.t(), h);
+      if (grads[4].defined()) grads[4].add_(g_pre.sum(0, false, grads[4].scalar_type()));
+      if (grads[5].defined()) grads[5].add_(g.sum(0, false, grads[5].scalar_type()));
+      const Tensor skip = a_.residual ? g : Tensor();
+      if (!norm_weight_.defined()) {
+        if (grads[0].defined()) products_.run(of_all(grads[0]), g_pre, w_gate_up_, skip);
+      } else if (grads[0].defined() || grads[3].defined()) {
+        products_.run(of_tile(grad_n), g_pre, w_gate_up_);
+        // Where x needs no gradient, n's buffer takes it.
+        const Tensor weight =
+            launch_norm_backward(launch_, of_all(x_), norm_weight_, a_.eps, of_tile(grad_n), skip,
+                                 grads[0].defined() ? of_all(grads[0]) : n);
+        if (grads[3].defined()) grads[3].add_(weight);
+      }
+    });
+  }
+
+ private:
+  [[nodiscard]] Tensor buffer(int64_t width) const {
+    return new_buffer({tile_, width}, x_.options());
+  }
+
+  /// `body` gets two functions, which cut a tile's rows from a whole matrix and from a tile buffer.
+  template <class F>
+  void for_each_tile(const F& body) const {
+    for (int64_t first = 0; first < x_.size(0); first += tile_) {
+      const int64_t rows = std::min(tile_, x_.size(0) - first);
+      body([=](const Tensor& t) { return t.narrow(0, first, rows); },
+           [=](const Tensor& t) { return t.defined() ? t.narrow(0, 0, rows) : t; });
+    }
+  }
+
+  [[nodiscard]] Tensor normalize(const Tensor& x) const {
+    if (!norm_weight_.defined()) return x;
+    Tensor n = normalized_.narrow(0, 0, x.size(0));
+    launch_norm(launch_, x, norm_weight_, a_.eps, n);
+    return n;
+  }
+
+  [[nodiscard]] kernels::ffn::Gate gate(const Tensor& pre, const Tensor& h,
+                                        const Tensor& grad_pre = {}) const {
+    return {kernel_type(h.scalar_type()),
+            h.size(0),
+            h.size(1),
+            static_cast<kernels::ffn::Activation>(a_.activation),
+            const_cast<void*>(read_pointer(pre)),
+            write_pointer(h),
+            write_pointer(grad_pre)};
+  }
+
+  /// Half-precision tiles are summed in float32.
+  void add_product(const Tensor& total, const Tensor& a, const Tensor& b) const {
+    total.scalar_type() == a.scalar_type() ? products_.run(total, a, b, total)
+                                           : static_cast<void>(total.add_(a.mm(b)));
+  }
+
+  const FfnArguments& a_;
+  KernelLaunch launch_;
+  Products products_;
+  Tensor x_;
+  Tensor w_gate_up_;
+  Tensor w_down_;
+  Tensor norm_weight_;
+  int64_t tile_;
+  Tensor normalized_;
+  Tensor hidden_;
+};
+
+c10::SymInt tokens_in(const Tensor& x) {
+  c10::SymInt tokens = 1;
+  for (int64_t dim = 0; dim + 1 < x.dim(); ++dim) tokens *= x.sym_size(dim);
+  return tokens;
+}
+
+/// The public op gives empty weights to the composite path.
+bool has_work(const FfnArguments& a) {
+  return holds_data(a.x) && a.x.numel() > 0 && a.w_down.numel() > 0;
+}
+
+std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& w_gate_up, const Tensor& w_down,
+                                   const OptionalTensor& norm_weight,
+                                   const OptionalTensor& b_gate_up, const OptionalTensor& b_down,
+                                   bool residual, int64_t activation, double eps, bool save,
+                                   bool dual, int64_t path) {
+  const FfnArguments a{x,
+                       w_gate_up,
+                       w_down,
+                       norm_weight.value_or(Tensor()),
+                       b_gate_up.value_or(Tensor()),
+                       b_down.value_or(Tensor()),
+                       residual,
+                       activation,
+                       eps};
+  a.check();
+  TORCH_CHECK(!dual || static_cast<Path>(path) == Path::GpuKernel,
+              "gated_ffn: the dual product needs the gpu path");
+  const NoAutocast no_autocast;
+  const Tensor out = new_buffer(x.sym_sizes(), x.options());
+  const Tensor pre = new_buffer({save ? tokens_in(x) : 0, w_gate_up.sym_size(0)}, x.options());
+  if (has_work(a)) Ffn(a, path).forward(as_rows(out), save ? pre : Tensor(), dual);
+  return {out, pre};
+}
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes lists by value.
+std::vector<Tensor> backward(const Tensor& grad_out, const OptionalTensor& pre, const Tensor& x,
+                             const Tensor& w_gate_up, const Tensor& w_down,
+                             const OptionalTensor& norm_weight, const OptionalTensor& b_gate_up,
+                             bool residual, int64_t activation, double eps, c10::List<bool> wanted,
+                             int64_t path) {
+  // NOLINTEND(performance-unnecessary-value-param)
+  const FfnArguments a{x,
+                       w_gate_up,
+                       w_down,
+                       norm_weight.value_or(Tensor()),
+                       b_gate_up.value_or(Tensor()),
+                       Tensor(),
+                       residual,
+                       activation,
+                       eps};
+  a.check();
+  const ArgumentCheck check("gated_ffn's backward", "x", x);
+  check.same_type("grad_out", grad_out);
+  check.shape("grad_out", grad_out, x.sym_sizes(), "like x");
+  if (given(pre)) {
+    check.same_type("pre", *pre);
+    check.shape("pre", *pre, {tokens_in(x), w_gate_up.sym_size(0)}, "as in forward");
+  }
+  const NoAutocast no_autocast;
+  const c10::SymIntArrayRef channels = w_down.sym_sizes().slice(0, 1);
+  const std::array shapes{x.sym_sizes(),
+                          w_gate_up.sym_sizes(),
+                          w_down.sym_sizes(),
+                          channels,
+                          w_gate_up.sym_sizes().slice(0, 1),
+                          channels};
+  std::vector<Tensor> grads(shapes.size());
+  if (wanted.get(0)) grads[0] = new_buffer(shapes[0], x.options());
+  for (size_t i = 1; i < shapes.size(); ++i) {
+    // A GPU makes a weight's gradient in one product, which sums in float32 itself.
+    const bool at_once = i <= 2 && is_gpu(x.device());
+    if (wanted.get(i))
+      grads[i] =
+          x.new_zeros_symint(shapes.at(i), at_once ? x.scalar_type() : sum_type(x.scalar_type()));
+  }
+  if (has_work(a)) {
+    std::vector<Tensor> rows = grads;
+    rows[0] = as_rows(grads[0]);
+    Ffn(a, path).backward(as_rows(grad_out), dense(pre, x.scalar_type()), rows);
+  }
+  for (Tensor& grad : grads) grad = grad.defined() ? grad : x.new_empty({0});
+  return grads;
+}
+
+static_assert(std::is_same_v<decltype(forward), FfnForward>);
+static_assert(std::is_same_v<decltype(backward), FfnBackward>);
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hearth, m) {
+  m.def(
+      "_ffn_forward(Tensor x, Tensor w_gate_up, Tensor w_down, Tensor? norm_weight, "
+      "Tensor? b_gate_up, Tensor? b_down, bool residual, int activation, float eps, bool save, "
+      "bool dual, int path) -> (Tensor, Tensor)");
+  m.def(
+      "_ffn_backward(Tensor grad_out, Tensor? pre, Tensor x, Tensor w_gate_up, Tensor w_down, "
+      "Tensor? norm_weight, Tensor? b_gate_up, bool residual, int activation, float eps, "
+      "bool[] wanted, int path) -> Tensor[]");
+  for (const c10::DispatchKey key : kKernelKeys) {
+    m.impl("_ffn_forward", torch::dispatch(key, TORCH_FN(forward)));
+    m.impl("_ffn_backward", torch::dispatch(key, TORCH_FN(backward)));
+  }
+}
+
+}  // namespace hearth::detail

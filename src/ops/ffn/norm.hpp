@@ -1,0 +1,32 @@
+// The norm's parts that the FFN uses too. Matrices are dense [rows, width], and the weight is dense
+// in the sum type.
+#pragma once
+
+#include "ops/dispatch.hpp"
+#include "ops/support.hpp"
+
+namespace hearth::detail {
+
+void check_norm(const ArgumentCheck& check, const char* name, const Tensor& x, const Tensor& weight,
+                double eps);
+
+Tensor norm_composite(const Tensor& x, const Tensor& weight, double eps);
+
+/// Writes the norm of `x`, or of `x + addend` and that to `sum`.
+void launch_norm(const KernelLaunch& launch, const Tensor& x, const Tensor& weight, double eps,
+                 const Tensor& out, const Tensor& addend = {}, const Tensor& sum = {});
+
+/// Writes the gradient of `x`, plus `addend` if that is defined, and returns the weight's.
+Tensor launch_norm_backward(const KernelLaunch& launch, const Tensor& x, const Tensor& weight,
+                            double eps, const Tensor& grad_out, const Tensor& addend,
+                            const Tensor& grad_x);
+
+/// [..., D] as a dense [rows, D]. What is undefined stays so.
+Tensor as_rows(const Tensor& tensor);
+
+/// A small width that takes the same build of a row kernel as `width`, and fills a wave twice.
+inline int64_t trial_width(const Tensor& like, int64_t width) {
+  return width * like.element_size() % 16 == 0 ? 520 : 67;
+}
+
+}  // namespace hearth::detail
