@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <mutex>
+#include <unordered_map>
 
 #include "ops/dispatch.hpp"
 
@@ -24,32 +26,41 @@ constexpr size_t kGuardBytes = 0;  // The sanitizer's own guards catch reads too
 constexpr size_t kGuardBytes = 1024;
 #endif
 
+/// oneDNN allocates through the raw interface, so a block is known by its address alone.
 class GuardedAllocator final : public c10::Allocator {
  public:
-  c10::DataPtr allocate(size_t bytes) override {
-    auto block = std::make_unique<Block>(
-        c10::GetDefaultCPUAllocator()->allocate(bytes + kGuardBytes), bytes);
-    std::fill_n(static_cast<uint8_t*>(block->memory.get()), bytes + kGuardBytes, 0xff);
-    void* address = block->memory.get();
-    return {address, block.release(), release, c10::kCPU};
+  static GuardedAllocator& instance() {
+    static auto* const allocator = new GuardedAllocator;
+    return *allocator;
   }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* address = c10::GetDefaultCPUAllocator()->raw_allocate(bytes + kGuardBytes);
+    std::fill_n(static_cast<uint8_t*>(address), bytes + kGuardBytes, 0xff);
+    const std::scoped_lock lock(mutex_);
+    sizes_[address] = bytes;
+    return {address, address, release, c10::kCPU};
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return release; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
 
  private:
-  struct Block {
-    c10::DataPtr memory;
-    size_t bytes;
-  };
-
-  static void release(void* context) {
-    const std::unique_ptr<Block> block(static_cast<Block*>(context));
-    const auto* guard = static_cast<const uint8_t*>(block->memory.get()) + block->bytes;
-    if (std::any_of(guard, guard + kGuardBytes, [](uint8_t byte) { return byte != 0xff; }))
-      on_overrun();
+  static void release(void* address) {
+    const std::scoped_lock lock(instance().mutex_);
+    if (const auto block = instance().sizes_.extract(address)) {
+      const auto* guard = static_cast<const uint8_t*>(address) + block.mapped();
+      if (std::any_of(guard, guard + kGuardBytes, [](uint8_t byte) { return byte != 0xff; }))
+        on_overrun();
+    }
+    c10::GetDefaultCPUAllocator()->raw_deallocate(address);
   }
+
+  std::mutex mutex_;
+  std::unordered_map<void*, size_t> sizes_;
 };
 
 constexpr uint8_t kTopPriority = 255;
@@ -71,8 +82,7 @@ bool is_sanitized() { return kGuardBytes == 0; }
 
 ScopedCard::ScopedCard(const kernels::KernelSet& card, const Options& with)
     : allocator_(c10::GetCPUAllocator()) {
-  static GuardedAllocator guarded;
-  c10::SetCPUAllocator(&guarded, kTopPriority);
+  c10::SetCPUAllocator(&GuardedAllocator::instance(), kTopPriority);
   options() = with;
   detail::emulate_gpu(&card);
 }
