@@ -7,6 +7,10 @@ set(HEARTH_GPU_ARCHITECTURES "" CACHE STRING "Such as 80-real;90 or gfx942; empt
 set(_hearth_cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
 set(_hearth_hip_architectures "${CMAKE_HIP_ARCHITECTURES}")
 set(_hearth_cuda_flags "${CMAKE_CUDA_FLAGS}")
+# Any list stops that config from compiling a probe for the cards, which CMake 3.25.1 cannot do.
+if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
+  set(TORCH_CUDA_ARCH_LIST 8.0)
+endif()
 include(HearthTorch)
 hearth_find_torch("${HEARTH_GPU}")
 
@@ -35,6 +39,10 @@ if(HEARTH_GPU_BACKEND STREQUAL "CUDA")
   set(CMAKE_CUDA_ARCHITECTURES "${HEARTH_GPU_ARCHITECTURES}")
   set(CMAKE_CUDA_FLAGS "${_hearth_cuda_flags}")
   enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
   find_package(CUDAToolkit REQUIRED)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # the one that LibTorch uses
   set(HEARTH_GPU_RUNTIME CUDA::cudart)

@@ -24,7 +24,6 @@ if(NOT HEARTH_GPU_BACKEND STREQUAL "NONE")
   add_library(hearth_gpu_kernels OBJECT ${HEARTH_GPU_SOURCES})
   set_source_files_properties(${HEARTH_GPU_SOURCES} PROPERTIES LANGUAGE ${HEARTH_GPU_BACKEND})
   target_include_directories(hearth_gpu_kernels PRIVATE .)
-  # The standard is a plain flag, because CMake 3.25 does not know that nvcc has it.
   target_compile_options(hearth_gpu_kernels PRIVATE -std=c++20 -O3)
   list(APPEND HEARTH_KERNEL_OBJECTS "$<TARGET_OBJECTS:hearth_gpu_kernels>")
 endif()
