@@ -17,6 +17,7 @@ SUITES = {
     "lm-step": ("ffn", "training_step"),
     "shakespeare": ("ffn", "shakespeare"),
     "cora": ("cora", "run"),
+    "training": ("training", "run"),
 }
 
 # glibc gives large freed blocks back to the system, so each step pays to touch fresh pages. That

@@ -18,7 +18,8 @@ BUDGET_SECONDS = 570
 # Each suite of ./dev bench, and the package that its peer needs.
 SUITES = {"gat": "torch_geometric", "ffn": "torch", "attention": "torch"}
 
-RUNTIME_TESTS = "*/gpu:HardwareManager.*:Autocast.*:TrainStep.*:GradScaler.*"
+RUNTIME_TESTS = "*/gpu:HardwareManager.*:Autocast.*:TrainStep.*:GradScaler.*:Checkpoint.*"
+RUNTIME_TESTS += ":FusedAdam.*:TrainingState.*:BatchSize.*:Prefetcher.*:Compiled*"
 
 
 class Report:

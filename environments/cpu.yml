@@ -14,11 +14,15 @@ dependencies:
   - spdlog=1.17
   - nlohmann_json=3.12
   - cli11=2.7
+  - zstd=1.5
+  - safetensors=0.7
+  - matplotlib-base=3.11
   - gtest=1.18
   - libboost-devel=1.91
   - pytest=9.1
   - clang-tools=22.1
-  - clang-22 # for the builtin headers that clang-tidy needs
+  - clang-22 # for the builtin headers that clang-tidy needs, and with the next for fuzzing
+  - compiler-rt22
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11

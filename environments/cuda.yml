@@ -22,3 +22,4 @@ dependencies:
   - spdlog
   - nlohmann_json
   - cli11
+  - zstd

@@ -12,6 +12,8 @@ hearth_add_library(hearth_ops ops
   ops/attention/op.cpp
   ops/attention/plan.cpp
   ops/attention/rules.cpp
+  ops/checkpoint/node.cpp
+  ops/checkpoint/replay.cpp
   ops/ffn/launch.cpp
   ops/ffn/norm.cpp
   ops/ffn/op.cpp
@@ -34,9 +36,9 @@ if(HEARTH_GPU_RUNTIME)
   set_property(SOURCE ops/gpu.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_WITH_GPU)
   set_property(SOURCE device/gpu_runtime.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_WITH_${HEARTH_GPU_BACKEND})
 endif()
-set_property(SOURCE runtime/gpu_fraction.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_TORCH_${HEARTH_TORCH_GPU})
+set_property(SOURCE runtime/torch_gpu.cpp PROPERTY COMPILE_DEFINITIONS HEARTH_TORCH_${HEARTH_TORCH_GPU})
 if(HEARTH_GPU_BACKEND STREQUAL "HIP")
-  set_property(SOURCE device/gpu_runtime.cpp runtime/gpu_fraction.cpp
+  set_property(SOURCE device/gpu_runtime.cpp runtime/torch_gpu.cpp
                PROPERTY COMPILE_OPTIONS -D__HIP_PLATFORM_AMD__ "-idirafter${HEARTH_HIP_INCLUDE_DIR}")
 endif()
 
@@ -71,14 +73,31 @@ hearth_add_library(hearth hearth
   device/settings.cpp
   device/topology.cpp
   device/utilization.cpp
+  io/atomic_file.cpp
   runtime/accelerator_memory.cpp
   runtime/cpu_memory.cpp
-  runtime/gpu_fraction.cpp
   runtime/grad_scaler.cpp
   runtime/gradients.cpp
   runtime/hardware_manager.cpp
   runtime/placement.cpp
-  train/train_step.cpp)
+  runtime/streak.cpp
+  runtime/torch_gpu.cpp
+  train/batch_size.cpp
+  train/checkpoint_file.cpp
+  train/compiled_model.cpp
+  train/compiled_step.cpp
+  train/fused_adam.cpp
+  train/recommendations.cpp
+  train/safetensors.cpp
+  train/sampler.cpp
+  train/schedule.cpp
+  train/state_parts.cpp
+  train/train_step.cpp
+  train/training_state.cpp
+  train/weights.cpp)
+# Parsing LibTorch's headers is most of the time that these files take.
+target_precompile_headers(hearth PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>)
+set_property(SOURCE device/gpu_runtime.cpp runtime/torch_gpu.cpp PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
 target_link_libraries(hearth
   PUBLIC hearth_ops

@@ -37,9 +37,17 @@ hearth_add_test_objects(hearth_other_tests
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp
   ops/attention_mask_test.cpp
+  ops/checkpoint_test.cpp
   ops/first_use_test.cpp
   runtime/hardware_manager_test.cpp
-  train/train_step_test.cpp)
+  runtime/memory_reuse_test.cpp
+  train/batch_size_test.cpp
+  train/compile_test.cpp
+  train/fused_adam_test.cpp
+  train/loading_test.cpp
+  train/safetensors_test.cpp
+  train/train_step_test.cpp
+  train/training_state_test.cpp)
 
 add_executable(hearth_tests)
 target_link_libraries(hearth_tests PRIVATE hearth_op_tests hearth_other_tests hearth_emulator ${CMAKE_DL_LIBS})
@@ -50,6 +58,14 @@ target_link_libraries(hearth_sanitized_tests PRIVATE hearth_op_tests hearth_emul
 add_test(NAME sanitized COMMAND hearth_sanitized_tests --gtest_filter=Emulator.*:*/emulated_sm80:*/emulated_cdna_reversed
          WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 set_tests_properties(sanitized PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 COST 200)
+
+# Programs for the Python tests and the benchmarks to drive.
+add_executable(hearth_weights_tool parity/weights_tool.cpp)
+target_compile_options(hearth_weights_tool PRIVATE -O0)
+add_executable(hearth_training_bench ../benchmarks/training.cpp)
+foreach(program hearth_weights_tool hearth_training_bench)
+  target_link_libraries(${program} PRIVATE hearth::hearth)
+endforeach()
 
 # Stand-ins for NVML and ROCm SMI. Once a test has loaded one, its soname finds it.
 foreach(name nvidia-ml.so.1 rocm_smi64.so)

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import time
 
 import pytest
 import torch
@@ -30,6 +31,23 @@ class Programs:
     def run(self, name, *arguments, **options):
         command = [BUILD_DIR / "bin" / name, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+    def start(self, name, *arguments, **options):
+        command = [BUILD_DIR / "bin" / name, *map(str, arguments)]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, **options)
+
+    @staticmethod
+    def wait_for_new(file, process):
+        """Returns once the running process has written the file anew."""
+
+        def stamp():
+            return file.stat().st_mtime_ns if file.exists() else None
+
+        old = stamp()
+        while stamp() == old:
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.002)
 
     def result(self, name, *arguments, **options):
         done = self.run(name, *arguments, "--json", **options)

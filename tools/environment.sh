@@ -66,7 +66,7 @@ activate_conda() {
 
 install_system_packages() {
   local packages=(g++ ccache python3-venv libhwloc-dev libspdlog-dev nlohmann-json3-dev libcli11-dev
-    libgtest-dev libgmock-dev libboost-context-dev)
+    libzstd-dev libgtest-dev libgmock-dev libboost-context-dev)
   if ! type -P apt-get >/dev/null; then
     echo "dev: this route needs your system's equivalents of: ${packages[*]}"
   elif ! dpkg -s "${packages[@]}" &>/dev/null; then

@@ -13,6 +13,7 @@
 #include <hearth/nn/transformer_block.hpp>
 #include <hearth/ops/attention.hpp>
 #include <hearth/ops/attention_mask.hpp>
+#include <hearth/ops/checkpoint.hpp>
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/gat.hpp>
 #include <hearth/ops/graph.hpp>
@@ -21,4 +22,14 @@
 #include <hearth/runtime/autocast.hpp>
 #include <hearth/runtime/grad_scaler.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
+#include <hearth/train/batch_size.hpp>
+#include <hearth/train/compile.hpp>
+#include <hearth/train/fused_adam.hpp>
+#include <hearth/train/loading.hpp>
+#include <hearth/train/recommendations.hpp>
+#include <hearth/train/safetensors.hpp>
+#include <hearth/train/sampler.hpp>
+#include <hearth/train/schedule.hpp>
 #include <hearth/train/train_step.hpp>
+#include <hearth/train/training_state.hpp>
+#include <hearth/train/weights.hpp>

@@ -16,6 +16,9 @@ inline void add_hardware_flags(CLI::App& app, HardwareConfig& config) {
   app.add_option_function<double>(
       "--memory-fraction", [&](double share) { config.memory_fraction = share; },
       "The share of the device's memory that tensors may take");
+  app.add_flag_callback(
+      "--no-memory-reuse", [&] { config.memory_efficient = false; },
+      "Give freed CPU memory straight back");
 }
 
 }  // namespace hearth::cli

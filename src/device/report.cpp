@@ -29,6 +29,8 @@ void for_each_setting(const Settings& s, const F& visit) {
   visit("channels_last", s.channels_last);
   visit("deterministic", s.deterministic);
   visit("mps_fallback", s.mps_fallback);
+  visit("memory_efficient", s.memory_efficient);
+  visit("gradient_checkpointing", s.gradient_checkpointing);
 }
 
 std::string as_text(bool value) { return value ? "on" : "off"; }
@@ -58,7 +60,7 @@ std::string counted(int count, const char* noun) {
 }
 
 void row(std::ostream& out, const std::string& label, const std::string& text) {
-  if (!text.empty()) out << "  " << std::left << std::setw(18) << label << text << '\n';
+  if (!text.empty()) out << "  " << std::left << std::setw(24) << label << text << '\n';
 }
 
 void write_cpu(std::ostream& out, const CpuInfo& cpu) {

@@ -91,6 +91,8 @@ detail::Request::Request(const HardwareConfig& config,
   channels_last = read.flag(config.channels_last, "CHANNELS_LAST");
   deterministic = read.flag(config.deterministic, "DETERMINISTIC");
   mps_fallback = read.flag(config.mps_fallback, "MPS_FALLBACK");
+  memory_efficient = read.flag(config.memory_efficient, "MEMORY_EFFICIENT");
+  gradient_checkpointing = read.flag(config.gradient_checkpointing, "GRADIENT_CHECKPOINTING");
   log_level =
       read.get(config.log_level, "LOG_LEVEL", find_log_level, "debug, info, warning, error or off");
 }

@@ -30,6 +30,8 @@ struct Request {
   Asked<bool> deterministic;
   Asked<bool> mps_fallback;
   Asked<LogLevel> log_level;
+  Asked<bool> memory_efficient;
+  Asked<bool> gradient_checkpointing;
 };
 
 }  // namespace hearth::detail

@@ -128,8 +128,7 @@ class Decision {
     const auto& asked = request_.precision;
     auto& [precision, reason, applicable] = settings_.precision =
         asked.value ? Setting<Precision>{*asked.value, asked.origin} : automatic_precision();
-    if ((precision == Precision::FP16 && !native().fp16) ||
-        (precision == Precision::BF16 && !native().bf16)) {
+    if (!detail::is_native(precision, native())) {
       reason += str("; emulated on ", processor());
       settings_.warnings.push_back(str(to_string(precision), " is emulated on ", processor(),
                                        " and may be far slower than fp32"));
@@ -232,6 +231,12 @@ class Decision {
                                as_is(now.flash_attention), flash_attention_obstacle());
     s.channels_last = decide("channels_last", request_.channels_last,
                              {false, "it changes strides, which can break a model's view calls"});
+    s.memory_efficient =
+        decide("memory_efficient", request_.memory_efficient,
+               {true, "reusing large blocks is faster than fresh pages"},
+               card_ == nullptr ? "" : "this device's allocator always reuses memory");
+    s.gradient_checkpointing = decide("gradient_checkpointing", request_.gradient_checkpointing,
+                                      {false, "it saves memory but costs a second forward"});
   }
 
   [[nodiscard]] std::string flash_attention_obstacle() const {
@@ -260,6 +265,14 @@ class Decision {
 };
 
 }  // namespace
+
+int detail::usable_cpus(const HardwareInfo& hardware) {
+  int cpus = hardware.cpu.allowed_cpus / hardware.ranks.on_same_cores;
+  if (const auto quota = hardware.cpu.cgroup_cpu_limit) {
+    cpus = std::min(cpus, static_cast<int>(*quota / hardware.ranks.count));
+  }
+  return std::max(cpus, 1);
+}
 
 Settings decide_settings(const HardwareInfo& hardware, const HardwareConfig& config) {
   return Decision(hardware, config).make();

@@ -17,6 +17,7 @@ using kernels::KernelSet;
 
 thread_local Path forced_path = Path::Auto;
 thread_local PathReport last_report;
+thread_local std::vector<PathReport>* path_log = nullptr;
 std::atomic<const KernelSet*> emulated_gpu{nullptr};
 
 std::vector<const KernelSet*> runnable_cpu_kernels() {
@@ -67,6 +68,10 @@ namespace detail {
 
 Path exchange_forced_path(Path path) { return std::exchange(forced_path, path); }
 
+std::vector<PathReport>* exchange_path_log(std::vector<PathReport>* log) {
+  return std::exchange(path_log, log);
+}
+
 bool is_gpu(c10::Device device) {
   return device.is_cuda() || (device.is_cpu() && emulated_gpu != nullptr);
 }
@@ -103,6 +108,7 @@ Path choose_path(const char* op, const at::Tensor& like, const Trial& trial, std
                 to_string(path), " path was forced, but ", obstacle);
     last_report = {op, Path::Composite, std::move(obstacle)};
   }
+  if (path_log != nullptr) path_log->push_back(last_report);
   return last_report.path;
 }
 

@@ -1,6 +1,7 @@
 // What every op does around its kernel: checks, buffers, dropout and autocast.
 #pragma once
 
+#include <ATen/TracerMode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -39,6 +40,12 @@ inline at::ScalarType sum_type(at::ScalarType dtype) {
 /// Where a running maximum of this sum type starts.
 inline double lowest_score(at::ScalarType type) {
   return type == at::kDouble ? kernels::kLowest<double> : kernels::kLowest<float>;
+}
+
+/// Plans are written outside LibTorch's ops, so a trace would hold them as uninitialised memory.
+inline void check_not_tracing(const char* what) {
+  TORCH_CHECK(!at::tracer::impl::is_dispatch_enabled(), what,
+              " cannot be planned while tracing; make it once, outside the traced function");
 }
 
 /// Waits for all streams of a GPU. Does nothing for other devices.

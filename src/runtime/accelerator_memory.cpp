@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "runtime/memory.hpp"
+#include "runtime/torch_gpu.hpp"
 
 namespace hearth::detail {
 namespace {

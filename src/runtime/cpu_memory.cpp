@@ -1,4 +1,4 @@
-// Counts the CPU's tensor memory, and holds it to a budget.
+// Counts the CPU's tensor memory, holds it to a budget, and reuses large blocks.
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 #include <hearth/detail/huge_pages.hpp>
@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "device/text.hpp"
+#include "runtime/block_cache.hpp"
 #include "runtime/memory.hpp"
 
 #ifdef __GLIBC__
@@ -29,12 +30,11 @@ class BudgetAllocator final : public c10::Allocator {
     if (bytes == 0) return {nullptr, nullptr, release, c10::kCPU};
     reserve(bytes);
     try {
-      c10::DataPtr block = inner_->allocate(bytes);
-      void* address = block.get();
-      advise_huge_pages(address, bytes);
+      Block block = obtain(bytes);
+      void* address = block.memory.get();
       Shard& shard = shard_of(address);
       const std::scoped_lock lock(shard.mutex);
-      shard.blocks.emplace(address, Block{std::move(block), bytes});
+      shard.blocks.emplace(address, std::move(block));
       return {address, address, release, c10::kCPU};
     } catch (...) {
       allocated -= bytes;
@@ -51,11 +51,13 @@ class BudgetAllocator final : public c10::Allocator {
   std::atomic<uint64_t> allocated{0};
   std::atomic<uint64_t> peak{0};
   std::atomic<uint64_t> limit{0};
+  BlockCache cache;
 
  private:
   struct Block {
     c10::DataPtr memory;
     size_t bytes = 0;
+    size_t capacity = 0;  ///< 0 unless it belongs to the cache.
   };
 
   struct alignas(64) Shard {
@@ -69,6 +71,29 @@ class BudgetAllocator final : public c10::Allocator {
 
   Shard& shard_of(void* address) {
     return shards_[(reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15U) >> 58];
+  }
+
+  Block obtain(size_t bytes) {
+    Block block{{}, bytes};
+    if (bytes >= BlockCache::kSmallest && bytes < size_t{1} << 60 && cache.enabled) {
+      BlockCache::Block taken = cache.take(BlockCache::size_class(bytes));
+      block = {std::move(taken.memory), bytes, taken.capacity};
+    }
+    if (block.memory) return block;
+    const uint64_t budget = limit;
+    const uint64_t used = std::min<uint64_t>(allocated, budget);
+    if (budget > 0 && cache.kept_bytes() > budget - used) cache.shrink_to(budget - used);
+    const size_t size = std::max(bytes, block.capacity);
+    try {
+      block.memory = inner_->allocate(size);
+    } catch (...) {
+      if (block.capacity > 0) cache.give({{}, block.capacity});
+      if (cache.kept_bytes() == 0) throw;
+      cache.shrink_to(0);
+      return obtain(bytes);
+    }
+    advise_huge_pages(block.memory.get(), size);
+    return block;
   }
 
   void reserve(size_t bytes) {
@@ -101,6 +126,7 @@ class BudgetAllocator final : public c10::Allocator {
       }
     }
     if (block.bytes == 0) self.inner_->raw_deallocate(address);
+    if (block.capacity > 0) self.cache.give({std::move(block.memory), block.capacity});
     self.allocated -= block.bytes;
   }
 
@@ -114,12 +140,15 @@ class CpuMemory final : public DeviceMemory {
 
   MemoryStats stats() override {
     const uint64_t allocated = allocator_.allocated;
-    return {.allocated = allocated, .peak = allocator_.peak, .reserved = allocated};
+    return {.allocated = allocated,
+            .peak = allocator_.peak,
+            .reserved = allocated + allocator_.cache.kept_bytes()};
   }
 
   void reset_peak() override { allocator_.peak = allocator_.allocated.load(); }
 
   void clear_cache() override {
+    allocator_.cache.shrink_to(0);
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif
@@ -132,6 +161,12 @@ class CpuMemory final : public DeviceMemory {
 };
 
 }  // namespace
+
+void set_cpu_memory_reuse(bool on) {
+  BlockCache& cache = BudgetAllocator::instance().cache;
+  cache.enabled = on;
+  if (!on) cache.shrink_to(0);
+}
 
 std::unique_ptr<DeviceMemory> cpu_memory() { return std::make_unique<CpuMemory>(); }
 

@@ -20,6 +20,8 @@ GradScaler::GradScaler(const GradScalerOptions& options) : options_(options) {
   require(o.growth_interval > 0, "growth_interval", o.growth_interval, "at least 1");
   require(o.patience > 0, "patience", o.patience, "at least 1");
   require(o.min_scale > 0, "min_scale", o.min_scale, "more than 0");
+  scale_ = at::scalar_tensor(1, at::kFloat);
+  growth_tracker_ = at::scalar_tensor(0, at::kInt);
   set_state({.scale = o.init_scale});
 }
 
@@ -43,17 +45,17 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
       {&optimizer, detail::Gradients(optimizer).multiply_and_check(scale_.reciprocal())});
 }
 
-bool GradScaler::step(torch::optim::Optimizer& optimizer) {
+StepOutcome GradScaler::step(torch::optim::Optimizer& optimizer) {
+  StepOutcome outcome;
   if (is_enabled()) {
     if (find(optimizer) == nullptr) unscale(optimizer);
     Checked& checked = *find(optimizer);
     TORCH_CHECK(!std::exchange(checked.stepped, true),
                 "GradScaler: this optimizer has already stepped; call update() first");
-    checked.skipped = checked.found_inf.item<float>() != 0;
-    if (checked.skipped) return false;
+    outcome.overflow = checked.found_inf;
   }
-  detail::step(optimizer);
-  return true;
+  detail::step_unless(outcome.overflow, optimizer);
+  return outcome;
 }
 
 void GradScaler::update() {
@@ -62,33 +64,33 @@ void GradScaler::update() {
   const std::vector<Checked> checked = std::exchange(checked_, {});
   at::Tensor found_inf = checked[0].found_inf;
   for (size_t i = 1; i < checked.size(); ++i) found_inf = found_inf.add(checked[i].found_inf);
-  // Only a skipped step reads the scale, and that step has already waited for the device.
-  const bool at_floor = std::ranges::any_of(checked, &Checked::skipped) &&
-                        scale_.item<float>() <= static_cast<float>(options_.min_scale);
+  overflows_at_floor_.record(
+      scale_.le(static_cast<float>(options_.min_scale)).logical_and_(found_inf));
   at::_amp_update_scale_(scale_, growth_tracker_, found_inf, options_.growth_factor,
                          options_.backoff_factor, options_.growth_interval);
   scale_.clamp_min_(options_.min_scale);
-  overflows_at_floor_ = at_floor ? overflows_at_floor_ + 1 : 0;
-  if (overflows_at_floor_ < options_.patience) return;
-  overflows_at_floor_ = 0;
-  TORCH_CHECK(false, "GradScaler: gradients were Inf or NaN for ", options_.patience,
+  check_progress();
+}
+
+void GradScaler::check_progress() {
+  TORCH_CHECK(!overflows_at_floor_.reached(options_.patience),
+              "GradScaler: gradients were Inf or NaN for ", options_.patience,
               " steps in a row at the lowest scale, ", options_.min_scale,
               ". Those steps left the weights untouched. Look for NaN in the data or the loss, or "
               "use bf16 or fp32");
 }
 
 GradScaler::State GradScaler::state() const {
-  return {scale_.item<double>(), growth_tracker_.item<int64_t>(), overflows_at_floor_};
+  return {scale_.item<double>(), growth_tracker_.item<int64_t>(), overflows_at_floor_.length()};
 }
 
 void GradScaler::set_state(const State& state) {
   TORCH_CHECK(std::isfinite(static_cast<float>(state.scale)) && state.scale >= options_.min_scale,
               "GradScaler: the scale is ", state.scale, "; expected a finite value of at least ",
               options_.min_scale, ", the min_scale");
-  const c10::Device device = scale_.defined() ? scale_.device() : at::kCPU;
-  scale_ = at::scalar_tensor(state.scale, at::device(device).dtype(at::kFloat));
-  growth_tracker_ = at::scalar_tensor(state.growth_tracker, at::device(device).dtype(at::kInt));
-  overflows_at_floor_ = state.overflows_at_floor;
+  scale_.fill_(state.scale);  // In place, since a recorded step holds their addresses.
+  growth_tracker_.fill_(state.growth_tracker);
+  overflows_at_floor_.set_length(state.overflows_at_floor);
 }
 
 }  // namespace hearth

@@ -77,10 +77,25 @@ void backward(const at::Tensor& loss) {
   loss.backward();
 }
 
-void step(torch::optim::Optimizer& optimizer) {
+void step_unless(const at::Tensor& overflow, torch::optim::Optimizer& optimizer) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  optimizer.step();
+  if (DeviceOptimizer* fused = as_device_optimizer(optimizer)) {
+    fused->step_unless(overflow);
+  } else if (!overflow.defined() || overflow.item<float>() == 0) {
+    optimizer.step();
+  }
   at::autocast::clear_cache();
+}
+
+DeviceOptimizer* as_device_optimizer(torch::optim::Optimizer& optimizer) {
+  return dynamic_cast<DeviceOptimizer*>(&optimizer);
+}
+
+c10::Device device_of(const torch::optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    if (!group.params().empty()) return group.params()[0].device();
+  }
+  return c10::kCPU;
 }
 
 }  // namespace hearth::detail

@@ -3,8 +3,10 @@
 #include <ATen/Parallel.h>
 #include <hearth/device/detail/utilization.hpp>
 #include <hearth/device/report.hpp>
+#include <hearth/ops/checkpoint.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
+#include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
 #include <cstdlib>
@@ -47,6 +49,17 @@ void apply_switches(const Settings& settings) {
   }
 }
 
+/// Returns whether any module took it. Inside one that did, more checkpoints would only cost time.
+bool checkpoint_outermost(torch::nn::Module& module) {
+  if (auto* block = dynamic_cast<Checkpointable*>(&module)) {
+    block->set_checkpointing(true);
+    return true;
+  }
+  bool any = false;
+  for (const auto& child : module.children()) any |= checkpoint_outermost(*child);
+  return any;
+}
+
 std::unique_ptr<detail::DeviceMemory> memory_of(c10::Device device) {
   if (device.is_cuda()) return detail::gpu_memory(device.index());
   return device.is_mps() ? detail::mps_memory() : detail::cpu_memory();
@@ -73,11 +86,12 @@ struct HardwareManager::Lease {
     return *all;
   }
 
-  /// Hearth's own choice of threads and TF32 must not undo what another manager was asked for.
+  /// Hearth's own choices must not undo what another manager was asked for.
   static HardwareConfig with_earlier_requests(HardwareConfig config) {
     for (const Lease* lease : registry().leases | std::views::reverse) {
       if (!config.threads) config.threads = lease->config.threads;
       if (!config.tf32) config.tf32 = lease->config.tf32;
+      if (!config.memory_efficient) config.memory_efficient = lease->config.memory_efficient;
     }
     return config;
   }
@@ -93,14 +107,20 @@ struct HardwareManager::Lease {
     return smallest;
   }
 
-  void apply_budget() const {
+  void apply_to_memory() const {
     if (budget > 0) memory->set_limit(shared_budget(), total);
+    if (!device.is_cpu()) return;
+    const auto& leases = registry().leases;
+    const auto latest = std::find_if(leases.rbegin(), leases.rend(),
+                                     [](const Lease* lease) { return lease->device.is_cpu(); });
+    detail::set_cpu_memory_reuse(latest != leases.rend() && (*latest)->reuse);
   }
 
   HardwareConfig config;
   c10::Device device;
   uint64_t budget;
   uint64_t total;
+  bool reuse;
   std::unique_ptr<detail::DeviceMemory> memory;
 };
 
@@ -126,10 +146,11 @@ HardwareManager::HardwareManager(const HardwareConfig& config) {
   detail::log(LogLevel::Debug, "\n" + hardware_report(hardware_, settings_));
 
   lease_ = std::make_unique<Lease>(Lease{config, device(), settings_.memory_budget.value,
-                                         total_memory(hardware_, device()), memory_of(device())});
+                                         total_memory(hardware_, device()),
+                                         settings_.memory_efficient.value, memory_of(device())});
   Lease::registry().leases.push_back(lease_.get());
   try {
-    lease_->apply_budget();
+    lease_->apply_to_memory();
   } catch (...) {
     Lease::registry().leases.pop_back();
     throw;
@@ -140,16 +161,25 @@ HardwareManager::~HardwareManager() {
   try {
     const std::scoped_lock lock(Lease::registry().mutex);
     std::erase(Lease::registry().leases, lease_.get());
-    lease_->apply_budget();
+    lease_->apply_to_memory();
   } catch (const std::exception& error) {  // The GPU's runtime may have shut down first.
     detail::log(LogLevel::Debug, error.what());
   }
 }
 
-bool HardwareManager::backward_and_step(const at::Tensor& loss,
-                                        torch::optim::Optimizer& optimizer) {
+void HardwareManager::prepare_model(torch::nn::Module& model) const {
+  placement().place_model(model);
+  if (settings_.gradient_checkpointing.value && !checkpoint_outermost(model)) {
+    detail::log(LogLevel::Warning,
+                "gradient_checkpointing changes nothing in " + model.name() +
+                    ": none of its modules is one of Hearth's or derives from Checkpointable");
+  }
+}
+
+StepOutcome HardwareManager::backward_and_step(const at::Tensor& loss,
+                                               torch::optim::Optimizer& optimizer) {
   detail::check_loss(loss);
-  bool stepped = false;
+  StepOutcome stepped;
   try {
     detail::backward(scaler_.scale(loss));
     stepped = scaler_.step(optimizer);

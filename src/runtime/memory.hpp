@@ -23,7 +23,7 @@ std::unique_ptr<DeviceMemory> cpu_memory();
 std::unique_ptr<DeviceMemory> gpu_memory(c10::DeviceIndex index);
 std::unique_ptr<DeviceMemory> mps_memory();
 
-/// The one call that needs the headers of a CUDA or ROCm LibTorch.
-void set_gpu_memory_fraction(double fraction, c10::DeviceIndex index);
+/// Whether the CPU's allocator keeps large freed blocks.
+void set_cpu_memory_reuse(bool on);
 
 }  // namespace hearth::detail

@@ -5,6 +5,8 @@ namespace hearth::detail {
 
 at::Tensor Placement::place_tensor(const at::Tensor& tensor) const {
   if (!tensor.defined()) return tensor;
+  if (pin_only)
+    return tensor.is_cpu() && tensor.layout() == at::kStrided ? tensor.pin_memory() : tensor;
   const bool narrow = device.is_mps() && tensor.scalar_type() == at::kDouble;  // MPS has none.
   // A copy to a GPU is ordered on its stream. One from it must finish before the host reads.
   at::Tensor placed = (narrow ? tensor.to(at::kFloat) : tensor)

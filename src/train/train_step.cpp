@@ -1,4 +1,4 @@
-#include <hearth/runtime/detail/gradients.hpp>
+#include <c10/util/ScopeExit.h>
 #include <hearth/train/train_step.hpp>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
@@ -18,11 +18,11 @@ GradScalerOptions scaler_options(GradScalerOptions options, const HardwareManage
 TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
                      torch::optim::Optimizer& optimizer, const TrainStepOptions& options)
     : hardware_(hardware),
+      model_(model),
       optimizer_(optimizer),
       options_(options),
       scaler_(scaler_options(options.scaler, hardware)) {
-  TORCH_CHECK(options.accumulation_steps >= 1, "TrainStep: accumulation_steps is ",
-              options.accumulation_steps, "; expected at least 1");
+  set_accumulation_steps(options.accumulation_steps);
   TORCH_CHECK(options.clip_norm >= 0, "TrainStep: clip_norm is ", options.clip_norm,
               "; expected a positive norm, or 0 for no clipping");
   const auto parameters = model.parameters();
@@ -30,77 +30,138 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
   TORCH_CHECK(parameters.empty() || std::ranges::any_of(parameters, placed),
               "TrainStep: the model is on ", parameters[0].device(), " but the manager uses ",
               hardware.device(), "; call prepare_model first");
+  if (options.schedule) schedule_.emplace(optimizer, *options.schedule);
 }
 
-StepResult TrainStep::train_on(const at::Tensor& loss, double weight) {
-  detail::check_loss(loss);
-  TORCH_CHECK(weight > 0 && std::isfinite(weight), "TrainStep: weight is ", weight,
-              "; expected a positive number");
-  if (calls_ == 0) first_weight_ = weight;
-  // Assume a full window of weights like the first, which keeps fp16 gradients in their usual
-  // range. `apply_gradients` corrects the total.
-  const double share = weight / first_weight_ / static_cast<double>(options_.accumulation_steps);
-  try {
-    const at::Tensor scaled = scaler_.scale(loss);
-    detail::backward(share == 1 ? scaled : scaled * share);
-  } catch (...) {
-    drop_window();
-    throw;
+TrainStep::TrainStep(HardwareManager& hardware, detail::Replicas& model,
+                     torch::optim::Optimizer& optimizer, const TrainStepOptions& options)
+    : TrainStep(hardware, model.module(), optimizer, options) {
+  if (model.ranks().size() > 1) replicas_ = &model;
+}
+
+void TrainStep::set_accumulation_steps(int64_t calls) {
+  TORCH_CHECK(calls >= 1, "TrainStep: accumulation_steps is ", calls, "; expected at least 1");
+  TORCH_CHECK(calls_ == 0, "TrainStep: an accumulation window is open; call flush() first");
+  options_.accumulation_steps = calls;
+}
+
+WarmupCosine& TrainStep::schedule() {
+  TORCH_CHECK(schedule_, "TrainStep: there is no schedule; set TrainStepOptions::schedule");
+  return *schedule_;
+}
+
+StepResult TrainStep::train(const std::function<at::Tensor()>& compute_loss, double weight) {
+  TORCH_CHECK(weight >= 0 && std::isfinite(weight), "TrainStep: weight is ", weight,
+              "; expected 0 or a positive number");
+  if (calls_ == 0) drop_window();  // Gradients from before are no part of this window.
+  const bool last = calls_ + 1 == options_.accumulation_steps;
+  const auto totals = last ? start_totals({weight_ + weight, true}) : nullptr;
+  at::Tensor loss;
+  if (weight > 0) {
+    const AutocastGuard autocast = hardware_.autocast();
+    loss = compute_loss();
+    detail::check_loss(loss);
   }
-  total_weight_ += weight / first_weight_;
-  StepResult result = ++calls_ == options_.accumulation_steps ? flush() : StepResult();
-  result.loss = loss.detach();
+
+  auto drop = c10::make_scope_exit([&] { drop_window(); });
+  StepResult result;
+  if (last) {
+    result = end_window(loss, weight, totals().mean_weight);
+  } else {
+    // Assume a window of weights like the first, which keeps fp16 gradients in their usual range.
+    if (assumed_total_ == 0) {
+      assumed_total_ = weight * static_cast<double>(options_.accumulation_steps);
+    }
+    if (weight > 0) detail::backward(share_of(loss, weight / assumed_total_));
+    weight_ += weight;
+    ++calls_;
+    drop.release();
+  }
+  if (loss.defined()) result.loss = loss.detach();
   return result;
 }
 
 StepResult TrainStep::flush() {
-  if (calls_ == 0) return {};
-  try {
-    StepResult result = apply_gradients();
-    drop_window();
-    return result;
-  } catch (...) {
-    drop_window();
-    throw;
+  StepResult result;
+  for (bool more = true; more;) {
+    const Totals totals = start_totals({weight_, false})();
+    more = totals.more;
+    if (calls_ == 0 && totals.mean_weight == 0 && !more) break;
+    if (calls_ == 0) drop_window();
+    const auto drop = c10::make_scope_exit([&] { drop_window(); });
+    result = end_window({}, 0, totals.mean_weight);
   }
+  return result;
+}
+
+std::function<TrainStep::Totals()> TrainStep::start_totals(Totals own) const {
+  if (replicas_ == nullptr) return [own] { return own; };
+  detail::Ranks& ranks = replicas_->ranks();
+  const at::Tensor sums = at::tensor({own.mean_weight, own.more ? 1.0 : 0.0}, at::kDouble);
+  return [sums, wait = ranks.start_sum(sums), size = ranks.size()] {
+    wait();
+    const auto* values = sums.const_data_ptr<double>();
+    return Totals{values[0] / size, values[1] > 0};
+  };
+}
+
+at::Tensor TrainStep::share_of(const at::Tensor& loss, double share) {
+  const at::Tensor scaled = scaler_.scale(loss);
+  return share == 1 ? scaled : scaled * share;
+}
+
+StepResult TrainStep::end_window(const at::Tensor& loss, double weight, double total) {
+  if (total == 0) return {};
+  if (assumed_total_ != 0 && assumed_total_ != total) {
+    detail::Gradients(optimizer_).multiply(assumed_total_ / total);
+  }
+  const at::Tensor share = loss.defined() ? share_of(loss, weight / total) : loss;
+  if (replicas_ != nullptr) {
+    replicas_->backward(share);
+  } else if (share.defined()) {
+    detail::backward(share);
+  }
+  return apply_gradients();
 }
 
 StepResult TrainStep::apply_gradients() {
-  StepResult result{.loss = {}, .grad_norm = {}, .window_ended = true, .overflow = {}};
+  StepResult result{.window_ended = true};
   const detail::Gradients gradients(optimizer_);
-  const double correction = static_cast<double>(options_.accumulation_steps) / total_weight_;
-  if (correction != 1) gradients.multiply(correction);
   scaler_.unscale(optimizer_);
   if (options_.clip_norm > 0) result.grad_norm = gradients.clip(options_.clip_norm);
 
   if (scaler_.is_enabled()) {
-    result.overflow = at::scalar_tensor(scaler_.step(optimizer_) ? 0 : 1);
-    scaler_.update();
-    return result;
+    result.overflow = scaler_.step(optimizer_).overflow;
+  } else {
+    if (options_.skip_nonfinite.value_or(hardware_.device().is_cpu())) {
+      const auto floats = at::device(hardware_.device()).dtype(at::kFloat);
+      result.overflow = result.grad_norm.defined()
+                            ? result.grad_norm.isfinite().logical_not().to(floats)
+                            : gradients.multiply_and_check(at::ones({}, floats));
+      skipped_.record(result.overflow);
+    }
+    detail::step_unless(result.overflow, optimizer_);
   }
-  if (options_.skip_nonfinite.value_or(hardware_.device().is_cpu())) {
-    const auto floats = at::device(hardware_.device()).dtype(at::kFloat);
-    result.overflow = result.grad_norm.defined()
-                          ? result.grad_norm.isfinite().logical_not()
-                          : gradients.multiply_and_check(at::ones({}, floats));
-  }
-  if (!result.skipped()) {
-    skipped_in_a_row_ = 0;
-    detail::step(optimizer_);
-  } else if (++skipped_in_a_row_ >= options_.scaler.patience) {
-    TORCH_CHECK(false, "TrainStep: gradients were Inf or NaN for ",
-                std::exchange(skipped_in_a_row_, 0),
-                " steps in a row. Those steps left the weights untouched. Look for NaN in the data "
-                "or the loss");
-  }
+  if (schedule_) schedule_->step(result.overflow);
+  ++steps_;
+  scaler_.update();
+  check_progress();
   return result;
+}
+
+void TrainStep::check_progress() {
+  TORCH_CHECK(!skipped_.reached(options_.scaler.patience),
+              "TrainStep: gradients were Inf or NaN for ", options_.scaler.patience,
+              " steps in a row. Those steps left the weights untouched. Look for NaN in the data "
+              "or the loss");
 }
 
 void TrainStep::drop_window() {
   optimizer_.zero_grad();
   scaler_.abandon_step();
   calls_ = 0;
-  total_weight_ = 0;
+  weight_ = 0;
+  assumed_total_ = 0;
 }
 
 }  // namespace hearth

@@ -1,5 +1,6 @@
 import math
 import random
+import time
 
 import pytest
 
@@ -61,3 +62,53 @@ def test_bad_input_is_one_line(programs, tmp_path):
     assert "UTF-16" in programs.error("train_lm", "--text", tmp_path / "wide.txt")
     assert "absent: cannot open" in programs.error("train_lm", "--text", tmp_path / "absent")
     assert "multiple of the 3 heads" in programs.error("train_lm", "--text", __file__, "--heads", 3)
+
+
+def test_killed_at_any_moment_it_resumes_to_the_same_bits(programs, tmp_path):
+    run = (*SMALL, "--steps", 150, "--dropout", 0.1, "--sample", 0)
+    straight = programs.result("train_lm", *run, "--save-weights", tmp_path / "straight")
+    assert straight["resumed_from_step"] == 0
+
+    run += ("--checkpoint", tmp_path / "run", "--checkpoint-every", 1)
+    moments = random.Random(0)
+    for _ in range(5):
+        with programs.start("train_lm", *run) as process:
+            programs.wait_for_new(tmp_path / "run" / "checkpoint.safetensors", process)
+            time.sleep(moments.uniform(0, 0.1))
+            process.kill()
+    resumed = programs.result("train_lm", *run, "--save-weights", tmp_path / "resumed")
+    assert 0 < resumed["resumed_from_step"] < 150
+    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "straight").read_bytes()
+
+    finished = programs.result("train_lm", *run)
+    assert finished["resumed_from_step"] == 150
+    assert finished["validation_loss"] == straight["validation_loss"]
+
+
+def test_refuses_a_checkpoint_that_is_damaged_or_of_another_run(programs, tmp_path):
+    run = (*SMALL, "--steps", 2, "--checkpoint", tmp_path)
+    programs.result("train_lm", *run)
+    assert "another text" in programs.run("train_lm", *run, "--seed", 1).stderr
+    file = tmp_path / "checkpoint.safetensors"
+    damaged = file.read_bytes()[:-10]
+    file.write_bytes(damaged)
+    done = programs.run("train_lm", *run)
+    assert done.returncode == 1
+    assert f"{file}: the file is cut short" in done.stderr
+    assert file.read_bytes() == damaged
+
+
+def test_the_ways_to_save_memory_keep_the_result(programs, tmp_path):
+    run = (*SMALL, "--steps", 10, "--batch", 90, "--sample", 0)
+    plain = programs.result("train_lm", *run, "--save-weights", tmp_path / "weights")
+    budget = programs.result("hearth", "info")["settings"]["memory_budget"]
+    for flags in (
+        ["--gradient-checkpointing", "--compile", "--no-memory-reuse"],
+        ["--micro-batch", 17, "--recommend"],
+        ["--find-batch-size", "--memory-fraction", plain["peak_memory_bytes"] / budget / 2],
+    ):
+        result = programs.result("train_lm", *run, *flags)
+        assert result["validation_loss"] == pytest.approx(plain["validation_loss"], abs=1e-4)
+        assert result["peak_memory_bytes"] < 0.8 * plain["peak_memory_bytes"]
+    further = programs.result("train_lm", *run, "--load-weights", tmp_path / "weights")
+    assert further["validation_loss"] < plain["validation_loss"] - 0.1

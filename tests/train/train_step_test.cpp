@@ -131,7 +131,7 @@ TEST(TrainStep, RefusesBadLossesAndOptions) {
   Regression run(Precision::FP32);
   EXPECT_ERROR(run.step([&] { return run.model(run.x); }), "the loss has shape [12, 1]");
   EXPECT_ERROR(run.step([&] { return run.loss().detach(); }), "the loss has no gradient");
-  EXPECT_ERROR(run.train(0, 12, 0), "weight is 0");
+  EXPECT_ERROR(run.train(0, 12, -1), "weight is -1");
   EXPECT_ERROR(Regression(Precision::FP32, {.accumulation_steps = 0}), "accumulation_steps is 0");
   EXPECT_TRUE(run.train().stepped());
 }

@@ -52,6 +52,10 @@ struct HardwareConfig {
   /// PYTORCH_ENABLE_MPS_FALLBACK, so a request that differs is an error.
   std::optional<bool> mps_fallback = {};
   std::optional<LogLevel> log_level = {};
+  /// Whether the CPU's allocator keeps large freed blocks for reuse, as a GPU's always does.
+  std::optional<bool> memory_efficient = {};
+  /// Whether `prepare_model` makes `Checkpointable` modules recompute their activations.
+  std::optional<bool> gradient_checkpointing = {};
 };
 
 }  // namespace hearth

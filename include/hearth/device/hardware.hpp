@@ -92,6 +92,13 @@ struct LibTorchInfo {
   int interop_threads = 1;
 };
 
+/// This process among the ranks of its job on this host.
+struct LocalRanks {
+  int index = 0;
+  int count = 1;
+  int on_same_cores = 1;  ///< Those that may run on this one's processors, itself included.
+};
+
 struct HardwareInfo {
   CpuInfo cpu = {};
   std::vector<AcceleratorInfo> accelerators = {};  ///< Those that LibTorch can use.
@@ -100,6 +107,7 @@ struct HardwareInfo {
   /// The variables that bear on the settings: HEARTH_*, OMP_NUM_THREADS, *_VISIBLE_DEVICES and
   /// PYTORCH_ENABLE_MPS_FALLBACK.
   std::map<std::string, std::string> environment = {};
+  LocalRanks ranks = {};
 };
 
 /// This machine, with this process's limits.

@@ -31,6 +31,8 @@ struct Settings {
   Setting<bool> channels_last{false};
   Setting<bool> deterministic{false};
   Setting<bool> mps_fallback{false};
+  Setting<bool> memory_efficient{false};
+  Setting<bool> gradient_checkpointing{false};
   std::vector<std::string> warnings = {};  ///< Requests that don't apply, or that will be slow.
 };
 
@@ -42,4 +44,14 @@ HEARTH_API Settings decide_settings(const HardwareInfo& hardware,
 /// The device that a default `HardwareManager` would use. Changes nothing.
 HEARTH_API c10::Device auto_device();
 
+namespace detail {
+
+inline bool is_native(Precision precision, NativePrecisions native) {
+  return precision == Precision::FP16 ? native.fp16 : precision != Precision::BF16 || native.bf16;
+}
+
+/// The hardware threads that this process can keep busy: its share of the affinity and the quota.
+HEARTH_API int usable_cpus(const HardwareInfo& hardware);
+
+}  // namespace detail
 }  // namespace hearth

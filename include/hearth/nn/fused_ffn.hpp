@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/ops/checkpoint.hpp>
 #include <hearth/ops/ffn.hpp>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/linear.h>
@@ -21,7 +22,7 @@ struct FusedFFNOptions {
   TORCH_ARG(bool, residual) = true;
   /// Of all three projections.
   TORCH_ARG(bool, bias) = false;
-  /// Saves only the input for backward.
+  /// Saves only the input for backward, as checkpointing does too.
   TORCH_ARG(bool, recompute) = false;
   /// Takes [N, embed_dim, ...], such as images, and not [..., embed_dim].
   TORCH_ARG(bool, channels_first) = false;
@@ -29,7 +30,7 @@ struct FusedFFNOptions {
 };
 
 /// A pre-norm gated feed-forward layer on `gated_ffn`.
-class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl> {
+class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpointable {
  public:
   FusedFFNImpl(int64_t embed_dim, int64_t hidden_dim)
       : FusedFFNImpl(FusedFFNOptions(embed_dim, hidden_dim)) {}
@@ -46,10 +47,10 @@ class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl> {
                 "FusedFFN: x has shape ", x.sizes(),
                 first ? "; expected [N, " : "; expected [..., ", options.embed_dim(),
                 first ? ", ...]" : "], or set the option channels_first");
-    const at::Tensor out =
-        gated_ffn(first ? x.movedim(1, -1) : x, gate_up->weight, down->weight,
-                  {norm_weight, options.residual(), options.activation(), options.eps(),
-                   options.recompute(), gate_up->bias, down->bias, options.gemm()});
+    const at::Tensor out = gated_ffn(
+        first ? x.movedim(1, -1) : x, gate_up->weight, down->weight,
+        {norm_weight, options.residual(), options.activation(), options.eps(),
+         options.recompute() || checkpointing(), gate_up->bias, down->bias, options.gemm()});
     return first ? out.movedim(-1, 1).contiguous(x.suggest_memory_format()) : out;
   }
 

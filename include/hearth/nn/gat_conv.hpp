@@ -2,6 +2,7 @@
 
 #include <hearth/nn/detail/gat_edges.hpp>
 #include <hearth/nn/gat_options.hpp>
+#include <hearth/ops/checkpoint.hpp>
 #include <hearth/ops/detail/gat_projection.hpp>
 #include <hearth/ops/gat.hpp>
 #include <torch/nn/cloneable.h>
@@ -14,7 +15,7 @@ namespace hearth::nn {
 
 /// A graph attention layer (Veličković et al., 2018) on the fused kernel. Its parameters have the
 /// names and shapes of PyG's GATConv.
-class GATConvImpl : public torch::nn::Cloneable<GATConvImpl> {
+class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointable {
  public:
   GATConvImpl(int64_t in_channels, int64_t out_channels)
       : GATConvImpl(GATConvOptions(in_channels, out_channels)) {}
@@ -127,18 +128,27 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl> {
                 const at::Tensor& edge_weight, bool with_attention) {
     TORCH_CHECK(x.src.defined() && x.src.dim() == 2,
                 "GATConv: x must be a tensor of shape [nodes, channels]");
-    const Graph graph = graphs_.resolve(edges, x);
-    at::Tensor x_dst = x.bipartite ? x.dst : x.src;
+    auto [out, edge_index, attention] =
+        checkpointed(&GATConvImpl::attend, x.src, x.bipartite ? x.dst : x.src, x.bipartite,
+                     graphs_.resolve(edges, x), edge_attr, edge_weight, with_attention);
+    return {std::move(out), std::move(edge_index), std::move(attention)};
+  }
+
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> attend(const at::Tensor& x_src, at::Tensor x_dst,
+                                                        bool bipartite, const Graph& graph,
+                                                        const at::Tensor& edge_attr,
+                                                        const at::Tensor& edge_weight,
+                                                        bool with_attention) {
     if (!x_dst.defined()) x_dst = att_dst.new_zeros({graph.num_dst(), dst_channels()});
-    check_features("source", x.src, graph.num_src(), options.in_channels());
+    check_features("source", x_src, graph.num_src(), options.in_channels());
     check_features("target", x_dst, graph.num_dst(), dst_channels());
     const auto prepared = hearth::detail::prepare_edges(graph, edge_attr, edge_weight, options,
-                                                        options.add_self_loops() && !x.bipartite);
+                                                        options.add_self_loops() && !bipartite);
 
     const int64_t heads = options.heads();
-    const bool shared = lin && !x.bipartite;
+    const bool shared = lin && !bipartite;
     const auto [features, scores] = hearth::detail::gat_project(
-        x.src, (lin ? lin : lin_src)->weight, shared ? at::cat({att_src, att_dst}) : att_src);
+        x_src, (lin ? lin : lin_src)->weight, shared ? at::cat({att_src, att_dst}) : att_src);
     const at::Tensor messages = features.view({graph.num_src(), heads, options.out_channels()});
     std::vector<at::Tensor> node_scores = scores.split(heads, 1);
     if (!shared) {
@@ -152,10 +162,10 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl> {
     }
     if (edge_weight.defined()) aggregate.edge_weight = prepared.weight.to(scores.scalar_type());
 
-    GATOutput result{{}, prepared.graph.edge_index(), {}};
-    at::Tensor& out = result.out;
+    at::Tensor out;
+    at::Tensor attention;
     if (with_attention) {
-      std::tie(out, result.attention) = gat_aggregate_with_attention(
+      std::tie(out, attention) = gat_aggregate_with_attention(
           messages, node_scores[0], node_scores[1], prepared.graph, aggregate);
     } else {
       out = gat_aggregate(messages, node_scores[0], node_scores[1], prepared.graph, aggregate);
@@ -163,7 +173,7 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl> {
     out = options.concat() ? out.flatten(1) : out.mean(1);
     out = hearth::detail::gat_finish(
         out, res ? hearth::detail::project_linear(x_dst, res->weight) : at::Tensor(), bias);
-    return result;
+    return {out, prepared.graph.edge_index(), attention};
   }
 
   hearth::detail::GraphCache graphs_;

@@ -2,6 +2,7 @@
 
 #include <hearth/nn/detail/rotary.hpp>
 #include <hearth/ops/attention.hpp>
+#include <hearth/ops/checkpoint.hpp>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/pimpl.h>
@@ -30,7 +31,8 @@ struct SparseAttentionOptions {
 /// One product makes queries, keys and values, in the row order of
 /// `torch::nn::MultiheadAttention`'s `in_proj_weight`, and the kernel reads them where they lie.
 /// Note that in a bool mask true keeps, which is the opposite of that module.
-class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl> {
+class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl>,
+                            public Checkpointable {
  public:
   SparseAttentionImpl(int64_t embed_dim, int64_t heads, double dropout = 0.0)
       : SparseAttentionImpl(SparseAttentionOptions(embed_dim, heads, dropout)) {}
@@ -44,31 +46,14 @@ class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl> {
   /// added to the scores, and broadcasts to [B, heads, L, L].
   at::Tensor forward(const at::Tensor& x, const AttentionMask& mask = {},
                      const at::Tensor& bias = {}) {
-    check_input("x", x);
-    const at::Tensor all = split_heads(in_proj(x));
-    const int64_t heads = options.heads();
-    if (!options.rotary()) {
-      const auto parts = all.split_with_sizes({heads, key_heads(), key_heads()}, 2);
-      return attend(parts[0], parts[1], parts[2], mask, bias);
-    }
-    const auto parts = all.split_with_sizes({heads + key_heads(), key_heads()}, 2);
-    const auto turned = rotated(parts[0], 0).split_with_sizes({heads, key_heads()}, 2);
-    return attend(turned[0], turned[1], parts[1], mask, bias);
+    return checkpointed(&SparseAttentionImpl::attend_to_self, x, mask, bias);
   }
 
   /// Cross-attention: queries from `x`, and keys and values from `context` [B, Lk, embed_dim]. For
   /// rotary embedding, the last query is at the last key.
   at::Tensor forward_cross(const at::Tensor& x, const at::Tensor& context,
                            const AttentionMask& mask = {}, const at::Tensor& bias = {}) {
-    check_input("x", x);
-    check_input("context", context);
-    const std::array rows{options.embed_dim(), 2 * key_heads() * head_size()};
-    const auto weights = in_proj->weight.split_with_sizes(rows);
-    const auto biases =
-        options.bias() ? in_proj->bias.split_with_sizes(rows) : std::vector<at::Tensor>(2);
-    const at::Tensor q = split_heads(at::linear(x, weights[0], biases[0]));
-    const auto kv = split_heads(at::linear(context, weights[1], biases[1])).chunk(2, 2);
-    return attend(rotated(q, context.size(1) - x.size(1)), rotated(kv[0], 0), kv[1], mask, bias);
+    return checkpointed(&SparseAttentionImpl::attend_to_context, x, context, mask, bias);
   }
 
   void reset() override {
@@ -116,6 +101,33 @@ class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl> {
 
   [[nodiscard]] at::Tensor rotated(const at::Tensor& x, int64_t first) const {
     return options.rotary() ? hearth::detail::rotate(x, first, options.rotary_base()) : x;
+  }
+
+  at::Tensor attend_to_self(const at::Tensor& x, const AttentionMask& mask,
+                            const at::Tensor& bias) {
+    check_input("x", x);
+    const at::Tensor all = split_heads(in_proj(x));
+    const int64_t heads = options.heads();
+    if (!options.rotary()) {
+      const auto parts = all.split_with_sizes({heads, key_heads(), key_heads()}, 2);
+      return attend(parts[0], parts[1], parts[2], mask, bias);
+    }
+    const auto parts = all.split_with_sizes({heads + key_heads(), key_heads()}, 2);
+    const auto turned = rotated(parts[0], 0).split_with_sizes({heads, key_heads()}, 2);
+    return attend(turned[0], turned[1], parts[1], mask, bias);
+  }
+
+  at::Tensor attend_to_context(const at::Tensor& x, const at::Tensor& context,
+                               const AttentionMask& mask, const at::Tensor& bias) {
+    check_input("x", x);
+    check_input("context", context);
+    const std::array rows{options.embed_dim(), 2 * key_heads() * head_size()};
+    const auto weights = in_proj->weight.split_with_sizes(rows);
+    const auto biases =
+        options.bias() ? in_proj->bias.split_with_sizes(rows) : std::vector<at::Tensor>(2);
+    const at::Tensor q = split_heads(at::linear(x, weights[0], biases[0]));
+    const auto kv = split_heads(at::linear(context, weights[1], biases[1])).chunk(2, 2);
+    return attend(rotated(q, context.size(1) - x.size(1)), rotated(kv[0], 0), kv[1], mask, bias);
   }
 
   /// Takes [B, L, heads, head size].

@@ -26,7 +26,8 @@ struct TransformerBlockOptions {
 };
 
 /// A pre-norm block: `x += attention(rms_norm(x))`, then `x += ffn(rms_norm(x))`.
-class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl> {
+class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
+                             public Checkpointable {
  public:
   TransformerBlockImpl(int64_t embed_dim, int64_t heads, int64_t hidden_dim)
       : TransformerBlockImpl(TransformerBlockOptions(embed_dim, heads, hidden_dim)) {}
@@ -39,9 +40,7 @@ class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl> {
   /// `x` and the result are [B, L, embed_dim]. `bias` is added to the attention's scores.
   at::Tensor forward(const at::Tensor& x, const AttentionMask& mask = {},
                      const at::Tensor& bias = {}) {
-    const at::Tensor y =
-        x + drop(attention(fused_rms_norm(x, norm_weight, options.eps()), mask, bias));
-    return ffn->options.residual() ? ffn(y) : y + drop(ffn(y));
+    return checkpointed(&TransformerBlockImpl::run, x, mask, bias);
   }
 
   void reset() override {
@@ -72,6 +71,12 @@ class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl> {
   FusedFFN ffn{nullptr};
 
  private:
+  at::Tensor run(const at::Tensor& x, const AttentionMask& mask, const at::Tensor& bias) {
+    const at::Tensor y =
+        x + drop(attention(fused_rms_norm(x, norm_weight, options.eps()), mask, bias));
+    return ffn->options.residual() ? ffn(y) : y + drop(ffn(y));
+  }
+
   [[nodiscard]] at::Tensor drop(const at::Tensor& x) const {
     return at::dropout(x, options.dropout(), is_training());
   }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace hearth {
 
@@ -31,7 +32,9 @@ HEARTH_API PathReport last_path();
 
 namespace detail {
 HEARTH_API Path exchange_forced_path(Path path);
-}
+/// While `log` is not null, this thread's ops append their reports to it.
+HEARTH_API std::vector<PathReport>* exchange_path_log(std::vector<PathReport>* log);
+}  // namespace detail
 
 /// Forces a path on the ops that this thread calls in a scope. An op that cannot take it throws.
 class PathGuard {

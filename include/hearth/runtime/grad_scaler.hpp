@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <hearth/detail/export.hpp>
+#include <hearth/runtime/detail/streak.hpp>
 
 #include <vector>
 
@@ -10,6 +11,18 @@ class Optimizer;
 }
 
 namespace hearth {
+
+namespace detail {
+struct StepAccess;
+}
+
+/// True if the optimizer stepped, and false if an overflow skipped it. Asking waits for the device.
+struct StepOutcome {
+  at::Tensor overflow = {};  ///< 1 if the gradients held Inf or NaN. Undefined without a check.
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator bool() const { return !overflow.defined() || overflow.item<float>() == 0; }
+};
 
 /// The first five are PyTorch's, with its defaults.
 struct GradScalerOptions {
@@ -34,6 +47,8 @@ struct GradScalerOptions {
 class HEARTH_API GradScaler {
  public:
   explicit GradScaler(const GradScalerOptions& options = {});
+  GradScaler(GradScaler&&) = default;
+  GradScaler& operator=(GradScaler&&) = default;
 
   /// `loss` times the scale, in float32 or wider.
   [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
@@ -41,9 +56,9 @@ class HEARTH_API GradScaler {
   /// Divides the optimizer's gradients by the scale, at most once between two updates.
   void unscale(torch::optim::Optimizer& optimizer);
 
-  /// Unscales if that is still to do, and steps unless a gradient is Inf or NaN. Returns whether it
-  /// stepped. This is the one call that waits for the device.
-  bool step(torch::optim::Optimizer& optimizer);
+  /// Unscales if that is still to do, and steps unless a gradient is Inf or NaN. It waits
+  /// for the device to learn that, except with `FusedAdam` and `FusedAdamW`.
+  StepOutcome step(torch::optim::Optimizer& optimizer);
 
   /// Lowers the scale after an overflow, and raises it after `growth_interval` steps without one.
   /// After it throws, the scaler is still usable.
@@ -68,19 +83,21 @@ class HEARTH_API GradScaler {
   [[nodiscard]] const GradScalerOptions& options() const { return options_; }
 
  private:
+  friend struct detail::StepAccess;
+
   struct Checked {
     const torch::optim::Optimizer* optimizer;
     at::Tensor found_inf;
     bool stepped = false;
-    bool skipped = false;
   };
 
   Checked* find(const torch::optim::Optimizer& optimizer);
+  void check_progress();
 
   GradScalerOptions options_;
   at::Tensor scale_;  // Both move to the loss's device on first use.
   at::Tensor growth_tracker_;
-  int64_t overflows_at_floor_ = 0;
+  detail::Streak overflows_at_floor_;
   std::vector<Checked> checked_;
 };
 

@@ -36,9 +36,10 @@ class HEARTH_API HardwareManager {
   [[nodiscard]] c10::Device device() const { return settings_.device.value; }
   [[nodiscard]] Precision precision() const { return settings_.precision.value; }
 
-  /// Moves the model to the device, and to channels-last if that is set. The weights keep their
-  /// type, except that float64 becomes float32 on MPS. Optimizers made earlier stay valid.
-  void prepare_model(torch::nn::Module& model) const { placement().place_model(model); }
+  /// Moves the model to the device, and applies channels-last and gradient checkpointing if they
+  /// are set. The weights keep their type, except that float64 becomes float32 on MPS. Optimizers
+  /// made earlier stay valid.
+  void prepare_model(torch::nn::Module& model) const;
 
   /// A copy of `data` with its tensors placed like the model's. It takes tensors, graphs, anything
   /// else with `to(device)`, `torch::data::Example`, and standard containers of these at any depth.
@@ -53,8 +54,8 @@ class HEARTH_API HardwareManager {
   AutocastGuard autocast() const { return {device().type(), precision()}; }
 
   /// Backward, the optimizer's step and the zeroing of its gradients, with loss scaling under fp16.
-  /// Returns false if an overflow skipped the step. `TrainStep` adds clipping and accumulation.
-  bool backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer);
+  /// `TrainStep` adds clipping and accumulation.
+  StepOutcome backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer);
 
   /// The scaler of `backward_and_step`. It is enabled under fp16 alone.
   [[nodiscard]] GradScaler& scaler() { return scaler_; }

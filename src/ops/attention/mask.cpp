@@ -107,6 +107,7 @@ std::vector<at::Tensor> AttentionMask::plan(int64_t q_len, int64_t k_len,
   std::deque<State::Planned>& plans = state_->plans;
   auto known = std::ranges::find(plans, key, &State::Planned::key);
   if (known == plans.end()) {
+    detail::check_not_tracing("an AttentionMask");
     if (std::ranges::count(plans, false, &State::Planned::captured) >= kPlansKept) {
       const auto oldest = std::ranges::find(plans, false, &State::Planned::captured);
       detail::synchronize(std::get<c10::Device>(oldest->key));  // A stream may still be reading it.

@@ -4,6 +4,7 @@
 
 #include "ops/cached.hpp"
 #include "ops/gat/plan.hpp"
+#include "ops/support.hpp"
 
 namespace hearth {
 
@@ -80,8 +81,10 @@ at::Tensor Graph::without_loop_rows(const at::Tensor& per_edge) const {
 }
 
 const std::vector<at::Tensor>& Graph::plan() const {
-  return state_->plan.get(device(),
-                          [&] { return detail::plan_graph(edge_index(), num_src(), num_dst()); });
+  return state_->plan.get(device(), [&] {
+    detail::check_not_tracing("a Graph");
+    return detail::plan_graph(edge_index(), num_src(), num_dst());
+  });
 }
 
 }  // namespace hearth

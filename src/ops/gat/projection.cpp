@@ -25,8 +25,9 @@ class TiledProducts {
   static bool suits(const Tensor& x, const Tensor& wide) {
     constexpr int64_t kWeightsInCache = 256 * 256;
     return x.is_cpu() && x.scalar_type() == at::kFloat && !at::GradMode::is_enabled() &&
-           x.size(0) >= 16 * kTileRows && wide.numel() <= kWeightsInCache &&
-           wide.size(0) % kProductColumns == 0 && wide.size(1) % kProductColumns == 0;
+           !at::tracer::impl::is_dispatch_enabled() && x.size(0) >= 16 * kTileRows &&
+           wide.numel() <= kWeightsInCache && wide.size(0) % kProductColumns == 0 &&
+           wide.size(1) % kProductColumns == 0;
   }
 
   explicit TiledProducts(const Tensor& x) : x_(dense(x, at::kFloat)) {}

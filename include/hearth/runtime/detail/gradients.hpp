@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <hearth/detail/export.hpp>
+#include <hearth/runtime/detail/device_optimizer.hpp>
 
 #include <vector>
 
@@ -39,7 +39,14 @@ HEARTH_API void backward(const at::Tensor& loss);
 /// Throws unless `loss` is one differentiable number.
 HEARTH_API void check_loss(const at::Tensor& loss);
 
-/// `optimizer.step()`, and the end of autocast's copies of the old weights.
-HEARTH_API void step(torch::optim::Optimizer& optimizer);
+/// `optimizer.step()` unless `overflow` is defined and 1, and the end of autocast's copies of the
+/// old weights. It waits for the device unless the optimizer is a `DeviceOptimizer`.
+HEARTH_API void step_unless(const at::Tensor& overflow, torch::optim::Optimizer& optimizer);
+
+/// Null for any other optimizer.
+HEARTH_API DeviceOptimizer* as_device_optimizer(torch::optim::Optimizer& optimizer);
+
+/// Of its first parameter.
+HEARTH_API c10::Device device_of(const torch::optim::Optimizer& optimizer);
 
 }  // namespace hearth::detail

@@ -19,6 +19,7 @@ namespace hearth::detail {
 struct HEARTH_API Placement {
   c10::Device device;
   bool channels_last = false;
+  bool pin_only = false;  ///< Leaves data on the host, ready for an asynchronous copy.
 
   void place_model(torch::nn::Module& model) const;
   [[nodiscard]] at::Tensor place_tensor(const at::Tensor& tensor) const;
@@ -31,7 +32,7 @@ struct HEARTH_API Placement {
     } else if constexpr (requires {
                            { value.to(device) } -> std::convertible_to<T>;
                          }) {
-      value = value.to(device);
+      if (!pin_only) value = value.to(device);
     } else if constexpr (std::is_const_v<T> || std::is_scalar_v<T> ||
                          std::same_as<T, std::string>) {
       // A map's key, a number or text.

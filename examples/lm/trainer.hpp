@@ -1,0 +1,151 @@
+// The training loop of train_lm.
+#pragma once
+
+#include <hearth/hearth.hpp>
+
+#include <chrono>
+#include <iostream>
+
+#include "arguments.hpp"
+#include "cli/progress.hpp"
+
+namespace example {
+
+struct Training {
+  double step_ms = 0;  ///< The median; 0 if no step was left to take.
+  int64_t resumed_from_step = 0;
+  int64_t micro_batch = 0;
+};
+
+class Trainer {
+ public:
+  /// `identity` is what else must be the same for a checkpoint's weights to mean anything.
+  Trainer(hearth::HardwareManager& hw, LanguageModel model, const at::Tensor& ids,
+          std::string identity, const Arguments& a)
+      : a_(a),
+        hw_(hw),
+        model_(std::move(model)),
+        windows_(ids.unfold(0, a.shape.context + 1, 1)),
+        identity_(std::move(identity)),
+        optimizer_(parameter_groups()),
+        step_(hw, *model_, optimizer_,
+              {.clip_norm = 1.0, .schedule = {{a.warmup, a.steps, /*final_ratio=*/0.1}}}),
+        state_(step_) {
+    state_.add("identity", identity_);
+  }
+
+  Training run() {
+    Training result{.resumed_from_step = resume(), .micro_batch = split_batch()};
+    if (a_.recommend) print_recommendations(result.micro_batch);
+    std::vector<double> times = take_steps();
+    std::ranges::sort(times);
+    if (!times.empty()) result.step_ms = times[times.size() / 2];
+    return result;
+  }
+
+ private:
+  /// Matrices decay, and the norms' weights don't.
+  [[nodiscard]] std::vector<torch::optim::OptimizerParamGroup> parameter_groups() const {
+    std::vector<torch::optim::OptimizerParamGroup> groups;
+    for (const bool matrices : {true, false}) {
+      std::vector<at::Tensor> members = model_->parameters();
+      std::erase_if(members, [&](const at::Tensor& p) { return (p.dim() >= 2) != matrices; });
+      groups.emplace_back(members, std::make_unique<torch::optim::AdamWOptions>(
+                                       torch::optim::AdamWOptions(a_.learning_rate)
+                                           .betas({0.9, 0.99})
+                                           .weight_decay(matrices ? 0.1 : 0)));
+    }
+    return groups;
+  }
+
+  [[nodiscard]] std::filesystem::path checkpoint_file() const {
+    return std::filesystem::path(*a_.checkpoint) / "checkpoint.safetensors";
+  }
+
+  int64_t resume() {
+    if (!a_.checkpoint) return 0;
+    const std::string expected = identity_;
+    if (!state_.resume(checkpoint_file())) {
+      state_.save(checkpoint_file());  // A folder that cannot be written should fail now.
+      return 0;
+    }
+    TORCH_CHECK(identity_ == expected, checkpoint_file().string(),
+                ": it is of a run with another text, --heads or --seed");
+    std::cerr << "Resuming from step " << step_.steps() << '\n';
+    return step_.steps();
+  }
+
+  at::Tensor trial_loss(int64_t size) {
+    return model_->loss(hw_.prepare_data(windows_[0].repeat({size, 1})));
+  }
+
+  /// Sets the accumulation, and returns the micro-batch.
+  int64_t split_batch() {
+    const int64_t share = a_.batch;
+    hearth::BatchSizeResult limit{a_.micro_batch > 0 ? a_.micro_batch : share};
+    if (a_.find_batch_size) {
+      step_.set_accumulation_steps(2);  // Later calls hold the gradients of earlier ones.
+      limit = hearth::find_batch_size(step_, [&](int64_t size) { return trial_loss(size); },
+                                      {.max = share});
+    }
+    const hearth::BatchSplit split = limit.split(share);
+    step_.set_accumulation_steps(split.accumulation_steps);
+    return split.micro_batch;
+  }
+
+  void print_recommendations(int64_t micro_batch) {
+    const auto found = hearth::recommend(step_, [&] { return trial_loss(micro_batch); });
+    for (const auto& item : found) std::cerr << item.fact << ": " << item.advice << '\n';
+    if (found.empty()) std::cerr << "Found nothing that holds this model back.\n";
+  }
+
+  /// Returns the milliseconds of each step.
+  std::vector<double> take_steps() {
+    using Clock = std::chrono::steady_clock;
+    const hearth::ShardedSampler sampler(
+        windows_.size(0),
+        {.batch_size = a_.batch, .seed = a_.seed, .drop_last = windows_.size(0) >= a_.batch});
+    hearth::Prefetcher<at::Tensor> batches(hw_, [&, next = step_.steps()]() mutable {
+      return next < a_.steps ? std::optional(windows_.index({sampler.indices(next++)}))
+                             : std::nullopt;
+    });
+    auto compiled =
+        hearth::compile_model(step_, [&](const auto& in) { return model_->loss(in[0]); });
+    const int64_t calls = step_.options().accumulation_steps;
+
+    std::vector<double> times;
+    hearth::cli::ProgressBar bar("step", a_.steps);
+    for (const at::Tensor& rows : batches) {
+      const auto start = Clock::now();
+      at::Tensor loss;
+      for (const at::Tensor& part : rows.tensor_split(calls)) {
+        const auto weight = static_cast<double>(part.size(0));
+        const hearth::StepResult result = a_.compile && calls == 1
+                                              ? compiled({part})
+                                              : step_([&] { return model_->loss(part); }, weight);
+        if (result.loss.defined()) loss = result.loss;
+      }
+      hw_.synchronize();
+      times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+      const int64_t done = step_.steps();
+      if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps)) {
+        state_.save(checkpoint_file());
+      }
+      bar.update(done, [&] { return "loss " + hearth::cli::fixed(loss.item<double>(), 3); });
+    }
+    bar.finish();
+    if (a_.compile) std::cerr << "--compile: " << compiled.report().reason << '\n';
+    return times;
+  }
+
+  const Arguments& a_;
+  hearth::HardwareManager& hw_;
+  LanguageModel model_;
+  at::Tensor windows_;
+  std::string identity_;
+  hearth::FusedAdamW optimizer_;
+  hearth::TrainStep step_;
+  hearth::TrainingState state_;
+};
+
+}  // namespace example

@@ -1,0 +1,44 @@
+// What training needs to know of other processes. `hearth/distributed/` provides it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace hearth::detail {
+
+/// All ranks make the same calls in the same order.
+class HEARTH_API Ranks {
+ public:
+  virtual ~Ranks() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+
+  /// Every rank's bytes, in the order of the ranks.
+  virtual std::vector<std::string> gather(const std::string& bytes) = 0;
+
+  /// Starts to add up a CPU tensor over the ranks, in place. The result waits for that.
+  virtual std::function<void()> start_sum(const at::Tensor& values) = 0;
+};
+
+/// One model, with a copy on each rank.
+class HEARTH_API Replicas {
+ public:
+  virtual ~Replicas() = default;
+
+  [[nodiscard]] virtual torch::nn::Module& module() const = 0;
+  [[nodiscard]] virtual Ranks& ranks() const = 0;
+
+  /// Adds the gradients of `loss`, if it is defined, and then averages all over the ranks.
+  virtual void backward(const at::Tensor& loss) = 0;
+};
+
+}  // namespace hearth::detail

@@ -1,0 +1,23 @@
+// The safetensors format, which Python's package of that name reads and writes.
+#pragma once
+
+#include <hearth/detail/export.hpp>
+#include <hearth/train/tensor_map.hpp>
+
+#include <filesystem>
+
+namespace hearth {
+
+struct Safetensors {
+  TensorMap tensors = {};
+  std::map<std::string, std::string> metadata = {};
+};
+
+/// Reads onto the CPU. The header may take 16 MiB and a tensor 64 dimensions. All sizes and offsets
+/// are checked against the file before any tensor is allocated. Errors name the file.
+HEARTH_API Safetensors read_safetensors(const std::filesystem::path& path);
+
+/// Takes dense tensors of any device and strides. The file is replaced atomically and synced.
+HEARTH_API void write_safetensors(const std::filesystem::path& path, const Safetensors& content);
+
+}  // namespace hearth

@@ -1,0 +1,41 @@
+// A module's weights by the names that Python's `state_dict` gives them.
+#pragma once
+
+#include <hearth/train/safetensors.hpp>
+
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace hearth {
+
+struct LoadWeightsOptions {
+  /// Whether missing and unexpected names are errors. A wrong shape always is.
+  bool strict = true;
+  /// Only names that begin with this count, without it. "model." reads a `TrainingState`'s file.
+  std::string prefix = {};
+};
+
+struct LoadedWeights {
+  std::vector<std::string> missing = {};     ///< The module has them, and they keep their values.
+  std::vector<std::string> unexpected = {};  ///< The module has no place for them.
+};
+
+/// Parameters and buffers. They share the module's memory.
+HEARTH_API TensorMap weights_of(const torch::nn::Module& module);
+
+/// Copies into the module, which keeps its types, devices and strides. Tied weights need only one
+/// of their names. An error lists every name at fault, and leaves the module untouched.
+HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const TensorMap& weights,
+                                      const LoadWeightsOptions& options = {});
+
+/// The same from a safetensors file.
+HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const std::filesystem::path& path,
+                                      const LoadWeightsOptions& options = {});
+
+/// Writes `weights_of(module)` as safetensors.
+HEARTH_API void save_weights(const torch::nn::Module& module, const std::filesystem::path& path);
+
+}  // namespace hearth

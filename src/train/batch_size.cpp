@@ -1,0 +1,199 @@
+#include <hearth/train/batch_size.hpp>
+
+#include <chrono>
+#include <fstream>
+
+#include "runtime/memory.hpp"
+#include "train/rehearsal.hpp"
+
+namespace hearth {
+namespace {
+
+/// Takes a step, and returns the batches that it held.
+using Step = std::function<int64_t(int64_t)>;
+
+std::optional<uint64_t> proc_bytes(const char* file, const std::string& field) {
+  std::ifstream in(file);
+  for (std::string line; std::getline(in, line);) {
+    if (line.starts_with(field)) return std::stoull(line.substr(field.size())) * 1024;
+  }
+  return std::nullopt;
+}
+
+/// The system kills a process that takes too much, so the allocator has to refuse first.
+uint64_t safe_cpu_limit(const HardwareManager& hardware) {
+  hardware.clear_cache();
+  const MemoryStats now = hardware.memory_stats();
+  uint64_t free = proc_bytes("/proc/meminfo", "MemAvailable:").value_or(now.limit);
+  if (const auto limit = hardware.hardware().cpu.cgroup_memory_limit) {
+    free = std::min(
+        free, *limit - std::min(*limit, proc_bytes("/proc/self/status", "VmRSS:").value_or(0)));
+  }
+  return std::min(now.limit, now.allocated + free / 10 * 8 / hardware.hardware().ranks.count);
+}
+
+class Search {
+ public:
+  Search(HardwareManager& hardware, Step step, const BatchSizeOptions& options)
+      : hardware_(hardware), step_(std::move(step)), options_(options) {}
+
+  /// 0 if nothing fits.
+  int64_t run() {
+    const int64_t limit = largest();
+    int64_t size = limit;
+    if (options_.goal == BatchGoal::Throughput) {
+      const double best = best_rate(limit);
+      for (const BatchTrial& trial : trials) {
+        if (trial.fits && trial.samples_per_second >= 0.97 * best)
+          size = std::min(size, trial.batch_size);
+      }
+    }
+    return size;
+  }
+
+  /// Runs the size unless it has run.
+  bool fits(int64_t size) {
+    const auto known = std::ranges::find(trials, size, &BatchTrial::batch_size);
+    if (known != trials.end()) return known->fits;
+    BatchTrial trial{size};
+    try {
+      step_(size);  // After it, the optimizer has its state.
+      trial = {size, true, rate(size)};
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) throw;
+      last_error = error.what();
+    }
+    hardware_.clear_cache();
+    trials.push_back(trial);
+    return trial.fits;
+  }
+
+  std::vector<BatchTrial> trials;
+  std::string last_error;
+
+ private:
+  double rate(int64_t size) {
+    using Clock = std::chrono::steady_clock;
+    const int repeats = options_.goal == BatchGoal::Throughput ? 5 : 1;
+    double fastest = 0;
+    for (int i = 0; i < repeats; ++i) {
+      hardware_.synchronize();
+      const auto start = Clock::now();
+      const auto samples = static_cast<double>(step_(size) * size);
+      hardware_.synchronize();
+      fastest =
+          std::max(fastest, samples / std::chrono::duration<double>(Clock::now() - start).count());
+    }
+    return fastest;
+  }
+
+  [[nodiscard]] double best_rate(int64_t up_to) const {
+    double best = 0;
+    for (const BatchTrial& trial : trials) {
+      if (trial.batch_size <= up_to) best = std::max(best, trial.samples_per_second);
+    }
+    return best;
+  }
+
+  /// The largest size worth having, less the margin.
+  int64_t largest() {
+    int64_t good = 0;
+    int64_t size = std::min(options_.start, options_.max);
+    while (fits(size)) {
+      good = size;
+      const bool level = options_.goal == BatchGoal::Throughput && size / 8 >= options_.start &&
+                         best_rate(size) < 1.03 * best_rate(size / 8);
+      if (size == options_.max || level) return good;
+      size = size > options_.max / 2 ? options_.max : 2 * size;
+    }
+    for (int64_t bad = size; bad - good > 1;) {
+      const int64_t middle = good + (bad - good) / 2;
+      (fits(middle) ? good : bad) = middle;
+    }
+    // Memory need not rise steadily with the size, so the answer itself is tried too.
+    do {
+      const auto reduced = static_cast<int64_t>(static_cast<double>(good) * (1 - options_.margin));
+      good = std::max(std::min(reduced, size - 1), std::min<int64_t>(good, 1));
+      size = good;
+    } while (good > 1 && !fits(good));
+    return good == 1 && !fits(1) ? 0 : good;
+  }
+
+  HardwareManager& hardware_;
+  Step step_;
+  BatchSizeOptions options_;
+};
+
+BatchSizeResult search(HardwareManager& hardware, Step step, const BatchSizeOptions& options,
+                       detail::Ranks* ranks) {
+  TORCH_CHECK(options.start >= 1 && options.max >= 1, "find_batch_size: start is ", options.start,
+              " and max is ", options.max, "; expected at least 1 each");
+  TORCH_CHECK(options.margin >= 0 && options.margin < 1, "find_batch_size: margin is ",
+              options.margin, "; expected a value from 0 up to, but not, 1");
+  const bool on_cpu = hardware.device().is_cpu();
+  const uint64_t budget = hardware.memory_stats().limit;
+  const auto restore = c10::make_scope_exit([&] {
+    if (on_cpu) detail::cpu_memory()->set_limit(budget, budget);
+  });
+  if (on_cpu) detail::cpu_memory()->set_limit(safe_cpu_limit(hardware), budget);
+
+  Search search(hardware, std::move(step), options);
+  int64_t size = search.run();
+  if (ranks != nullptr) {
+    for (const std::string& other : ranks->gather(std::to_string(size))) {
+      size = std::min<int64_t>(size, std::stoll(other));
+    }
+  }
+  TORCH_CHECK_WITH(OutOfMemoryError, size > 0, "find_batch_size: not even one sample fits",
+                   ranks != nullptr ? " on every rank" : "", ". ",
+                   search.last_error.substr(0, search.last_error.find('\n')));
+  return {size, std::move(search.trials)};
+}
+
+}  // namespace
+
+BatchSizeResult find_batch_size(TrainStep& step,
+                                const std::function<at::Tensor(int64_t)>& compute_loss,
+                                const BatchSizeOptions& options) {
+  BatchSizeResult result;
+  detail::Ranks* const ranks = detail::StepAccess::ranks(step);
+  const auto window = [&](int64_t size) {
+    return detail::short_window(step, [&] { return compute_loss(size); });
+  };
+  detail::rehearse(step, [&] { result = search(step.hardware(), window, options, ranks); });
+  return result;
+}
+
+BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
+                                const std::function<void(int64_t)>& train,
+                                const BatchSizeOptions& options) {
+  BatchSizeResult result;
+  const auto once = [&](int64_t size) {
+    train(size);
+    return 1;
+  };
+  state.preserve([&] { result = search(hardware, once, options, state.ranks()); });
+  return result;
+}
+
+bool is_out_of_memory(const std::exception& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) return true;
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return true;
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  const std::string_view message = own != nullptr ? own->what_without_backtrace() : error.what();
+  constexpr std::array kSigns{
+      "CUDA out of memory",
+      "HIP out of memory",
+      "CUDA error: out of memory",
+      "HIP error: out of memory",
+      "MPS backend out of memory",
+      "_STATUS_ALLOC_FAILED",  // cuBLAS, cuDNN, cuSPARSE and their ROCm twins
+      "ALLOCATION_FAILED",     // cuDNN 9
+      "miopenStatusAllocFailed",
+      "DefaultCPUAllocator: can't allocate memory",
+      "DefaultCPUAllocator: not enough memory"};
+  return std::ranges::any_of(
+      kSigns, [&](const char* sign) { return message.find(sign) != std::string_view::npos; });
+}
+
+}  // namespace hearth

@@ -1,0 +1,150 @@
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+#include <hearth/train/detail/side_stream.hpp>
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
+#include "runtime/torch_gpu.hpp"
+#include "train/compile.hpp"
+#include "train/step_access.hpp"
+
+namespace hearth {
+namespace {
+
+using detail::StepAccess;
+using Tensors = std::vector<at::Tensor>;
+
+constexpr int kWarmupSteps = 3;
+
+detail::GraphCapture& emulated_capture() {
+  static detail::GraphCapture capture;
+  return capture;
+}
+
+std::string obstacle_for(TrainStep& step) {
+  const c10::Device device = step.hardware().device();
+  if (!device.is_cuda() && !emulated_capture()) {
+    return "only CUDA and ROCm devices have graphs, and a traced model trains no faster";
+  }
+  if (detail::as_device_optimizer(step.optimizer()) == nullptr) {
+    return "this optimizer counts its steps on the host; use FusedAdam or FusedAdamW";
+  }
+  if (step.options().accumulation_steps > 1) return "the calls of an accumulation window differ";
+  if (StepAccess::ranks(step) != nullptr) return "the ranks' communication runs on the host";
+  return {};
+}
+
+at::Tensor copy_of(const at::Tensor& tensor) { return tensor.defined() ? tensor.clone() : tensor; }
+
+}  // namespace
+
+void detail::emulate_graph_capture(GraphCapture capture) {
+  emulated_capture() = std::move(capture);
+}
+
+struct CompiledStep::State {
+  StepResult eager(const Tensors& given) {
+    return step([&] { return compute_loss(given); });
+  }
+
+  /// LibTorch wants the warm-up and the recording on one stream, and not the default one.
+  void aside(const std::function<void()>& work) {
+    if (!side) return work();
+    const auto join = c10::make_scope_exit([&] { side->join(); });
+    side->run(work);
+  }
+
+  [[nodiscard]] size_t fingerprint() const {
+    return c10::get_hash(detail::as_device_optimizer(step.optimizer())->fingerprint(),
+                         step.model().is_training());
+  }
+
+  StepResult warm_up(const Tensors& given) {
+    if (!detail::same_shapes(given, inputs)) {
+      inputs.clear();
+      for (const at::Tensor& input : given) inputs.push_back(copy_of(input.detach()));
+      warm_steps = 0;
+    }
+    StepResult result;
+    aside([&] { result = eager(given); });
+    ++warm_steps;
+    recorded_for = fingerprint();
+    return result;
+  }
+
+  void record() {
+    const int64_t steps = step.steps();
+    try {
+      const auto capture = side ? detail::capture_gpu_graph : emulated_capture();
+      aside([&] {
+        replay = capture([this] {
+          outputs = eager(inputs);
+          --StepAccess::steps(step);  // Recording runs nothing.
+        });
+      });
+      report = {true, "the whole step is replayed as one graph"};
+    } catch (const std::exception& error) {
+      StepAccess::steps(step) = steps;
+      usable = false;
+      report = {false, "the step could not be recorded: " + detail::first_line(error)};
+    }
+  }
+
+  StepResult run(const Tensors& given) {
+    if (!usable || step.options().accumulation_steps > 1) return eager(given);
+    if (warm_steps > 0 && fingerprint() != recorded_for) {
+      replay = nullptr;
+      warm_steps = 0;
+      report = {false,
+                "the optimizer or the model's mode changed, so the step is warming up again"};
+    }
+    const bool same = detail::same_shapes(given, inputs);
+    if (!replay && (!same || warm_steps < kWarmupSteps)) return warm_up(given);
+    if (!replay) record();
+    if (!replay || !same) return eager(given);
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i].copy_(given[i].detach());
+    replay();
+    for (const auto& group : step.optimizer().param_groups()) {
+      for (const at::Tensor& weight : group.params()) weight.unsafeGetTensorImpl()->bump_version();
+    }
+    StepAccess::count_replay(step);
+    return {copy_of(outputs.loss), copy_of(outputs.grad_norm), true, copy_of(outputs.overflow)};
+  }
+
+  TrainStep& step;
+  TensorFunction compute_loss;
+  CompileReport report = {};
+  bool usable = false;
+  std::optional<detail::SideStream> side = {};
+  int warm_steps = 0;
+  size_t recorded_for = 0;
+  Tensors inputs = {};      // The graph reads these,
+  StepResult outputs = {};  // and writes these.
+  std::function<void()> replay = {};
+};
+
+CompiledStep::CompiledStep(TrainStep& step, TensorFunction compute_loss)
+    : state_(std::make_unique<State>(State{step, std::move(compute_loss)})) {
+  const std::string obstacle = obstacle_for(step);
+  state_->usable = obstacle.empty();
+  state_->report.reason = state_->usable ? "the step is warming up" : obstacle;
+  const c10::Device device = step.hardware().device();
+  if (state_->usable && device.is_cuda()) state_->side.emplace(device);
+}
+
+CompiledStep::CompiledStep(CompiledStep&&) noexcept = default;
+CompiledStep::~CompiledStep() = default;
+
+StepResult CompiledStep::operator()(const Tensors& inputs) {
+  for (const at::Tensor& input : inputs) {
+    TORCH_CHECK(input.defined(), "CompiledStep: an input is undefined");
+    // A graph would keep the value that a CPU scalar had when it was recorded.
+    TORCH_CHECK(input.device() == state_->step.hardware().device(), "CompiledStep: an input is on ",
+                input.device(), "; pass it through prepare_data");
+  }
+  return state_->run(inputs);
+}
+
+const CompileReport& CompiledStep::report() const { return state_->report; }
+
+}  // namespace hearth
