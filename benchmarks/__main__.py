@@ -18,6 +18,7 @@ SUITES = {
     "shakespeare": ("ffn", "shakespeare"),
     "cora": ("cora", "run"),
     "training": ("training", "run"),
+    "distributed": ("distributed", "run"),
 }
 
 # glibc gives large freed blocks back to the system, so each step pays to touch fresh pages. That

@@ -12,19 +12,20 @@ using example::LanguageModel;
 using hearth::cli::fixed;
 
 /// The mean loss over every character of `ids` but the first, in consecutive windows.
-double loss_over(const hearth::HardwareManager& hw, LanguageModel& model, const at::Tensor& ids,
-                 int64_t context, int64_t batch) {
+double loss_over(hearth::ProcessGroup& group, const hearth::HardwareManager& hw,
+                 LanguageModel& model, const at::Tensor& ids, int64_t context, int64_t batch) {
   const int64_t targets = ids.numel() - 1;
   std::vector<at::Tensor> batches;
   if (targets >= context) batches = ids.unfold(0, context + 1, context).split(batch);
   if (targets % context != 0)
     batches.push_back(ids.slice(0, targets / context * context).unsqueeze(0));
   double total = 0;
-  for (const at::Tensor& rows : batches) {
+  for (size_t i = group.rank(); i < batches.size(); i += group.world_size()) {
+    const at::Tensor& rows = batches[i];
     total += model->loss(hw.prepare_data(rows)).item<double>() *
              static_cast<double>(rows.size(0) * (rows.size(1) - 1));
   }
-  return total / static_cast<double>(targets);
+  return group.reduce(total, hearth::Reduce::Sum) / static_cast<double>(targets);
 }
 
 std::string sample(const hearth::HardwareManager& hw, LanguageModel& model,
@@ -42,7 +43,9 @@ std::string sample(const hearth::HardwareManager& hw, LanguageModel& model,
 }
 
 void train(const Arguments& a) {
-  if (!a.text) std::cerr << "No --text was given, so this trains on generated sentences.\n";
+  hearth::ProcessGroup group(a.group);
+  std::ostream notes(group.is_main() ? std::cerr.rdbuf() : nullptr);
+  if (!a.text) notes << "No --text was given, so this trains on generated sentences.\n";
   const example::Characters text(a.text ? example::read_text(*a.text) : example::generated_text());
   const int64_t length = text.ids.numel();
   const int64_t split = length * 9 / 10;
@@ -57,20 +60,22 @@ void train(const Arguments& a) {
   hw.prepare_model(*model);
   int64_t parameters = 0;
   for (const at::Tensor& p : model->parameters()) parameters += p.numel();
-  std::cerr << length << " characters of " << text.alphabet.size() << " kinds, " << parameters
-            << " parameters\n";
+  if (!group.is_main()) at::manual_seed(a.seed + group.rank());  // for dropout
+  notes << length << " characters of " << text.alphabet.size() << " kinds, " << parameters
+        << " parameters\n";
   const std::string identity =
       c10::str(a.shape.heads, ' ', a.seed, ' ', length, ' ', c10::Join("", text.alphabet));
   const example::Training run =
-      example::Trainer(hw, model, text.ids.slice(0, 0, split), identity, a).run();
-  if (a.save_weights) hearth::save_weights(*model, *a.save_weights);
+      example::Trainer(group, hw, model, text.ids.slice(0, 0, split), identity, a).run();
+  if (a.save_weights && group.is_main()) hearth::save_weights(*model, *a.save_weights);
 
   model->eval();
   const torch::NoGradGuard no_grad;
   const auto autocast = hw.autocast();
   const double loss =
-      loss_over(hw, model, text.ids.slice(0, split), a.shape.context, run.micro_batch);
+      loss_over(group, hw, model, text.ids.slice(0, split), a.shape.context, run.micro_batch);
   TORCH_CHECK(std::isfinite(loss), "the validation loss is not finite; lower --lr");
+  if (!group.is_main()) return;
   (a.json ? std::cerr : std::cout)
       << sample(hw, model, text, a) << "\n\nValidation loss " << fixed(loss, 4) << "; "
       << fixed(run.step_ms, 1) << " ms a step\n";
@@ -78,6 +83,7 @@ void train(const Arguments& a) {
   std::cout << nlohmann::ordered_json{{"validation_loss", loss},
                                       {"parameters", parameters},
                                       {"step_ms", run.step_ms},
+                                      {"world_size", group.world_size()},
                                       {"resumed_from_step", run.resumed_from_step},
                                       {"micro_batch", run.micro_batch},
                                       {"peak_memory_bytes", hw.memory_stats().peak},

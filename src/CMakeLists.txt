@@ -65,6 +65,7 @@ target_link_libraries(hearth_log PRIVATE spdlog::spdlog)
 
 hearth_add_library(hearth hearth
   $<TARGET_OBJECTS:hearth_log>
+  device/affinity.cpp
   device/cgroup.cpp
   device/gpu_runtime.cpp
   device/hardware.cpp
@@ -73,6 +74,13 @@ hearth_add_library(hearth hearth
   device/settings.cpp
   device/topology.cpp
   device/utilization.cpp
+  distributed/addresses.cpp
+  distributed/backends.cpp
+  distributed/connection.cpp
+  distributed/ddp.cpp
+  distributed/launch.cpp
+  distributed/process_group.cpp
+  distributed/rendezvous.cpp
   io/atomic_file.cpp
   runtime/accelerator_memory.cpp
   runtime/cpu_memory.cpp
@@ -97,12 +105,16 @@ hearth_add_library(hearth hearth
   train/weights.cpp)
 # Parsing LibTorch's headers is most of the time that these files take.
 target_precompile_headers(hearth PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>)
-set_property(SOURCE device/gpu_runtime.cpp runtime/torch_gpu.cpp PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+set_property(SOURCE device/gpu_runtime.cpp distributed/backends.cpp runtime/torch_gpu.cpp
+             PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
 target_link_libraries(hearth
   PUBLIC hearth_ops
   PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME}
           $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+include(HearthDistributed)
+hearth_use_c10d_backends(hearth distributed/backends.cpp)
 
 hearth_add_library(hearth_data data
   data/graph_files.cpp

@@ -33,6 +33,8 @@ hearth_add_test_objects(hearth_other_tests
   data/graph_files_test.cpp
   device/probe_test.cpp
   device/settings_test.cpp
+  distributed/launch_test.cpp
+  distributed/ranks_test.cpp
   nn/gat_conv_test.cpp
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp
@@ -63,9 +65,13 @@ set_tests_properties(sanitized PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=
 add_executable(hearth_weights_tool parity/weights_tool.cpp)
 target_compile_options(hearth_weights_tool PRIVATE -O0)
 add_executable(hearth_training_bench ../benchmarks/training.cpp)
-foreach(program hearth_weights_tool hearth_training_bench)
+add_executable(hearth_ddp_bench ../benchmarks/ddp_rank.cpp)
+foreach(program hearth_weights_tool hearth_training_bench hearth_ddp_bench)
   target_link_libraries(${program} PRIVATE hearth::hearth)
 endforeach()
+
+set_target_properties(hearth_data_parallel_check PROPERTIES EXCLUDE_FROM_ALL OFF)
+add_test(NAME data_parallel COMMAND hearth_data_parallel_check)
 
 # Stand-ins for NVML and ROCm SMI. Once a test has loaded one, its soname finds it.
 foreach(name nvidia-ml.so.1 rocm_smi64.so)
@@ -81,7 +87,7 @@ gtest_discover_tests(hearth_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 N
                      WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-foreach(folder consumer kernels parity programs)
+foreach(folder consumer distributed kernels parity programs)
   add_test(NAME python.${folder} COMMAND Python3::Interpreter -m pytest tests/${folder}
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(python.${folder} PROPERTIES

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <hearth/distributed/process_group.hpp>
+
 #include "cli/hardware_flags.hpp"
 #include "language_model.hpp"
 
@@ -8,6 +10,7 @@ namespace example {
 /// The defaults are nanoGPT's for a CPU.
 struct Arguments {
   hearth::HardwareConfig hardware;
+  hearth::ProcessGroupOptions group;
   std::optional<std::string> text;
   ModelShape shape;
   uint64_t seed = 0;
@@ -34,7 +37,7 @@ inline void add_options(CLI::App& app, Arguments& a) {
                  "A text file, whose last tenth is held out; without it one is generated");
   app.add_option("--seed", a.seed, "Of the weights, the batches and the sample");
   app.add_option("--steps", a.steps, "Of the optimizer")->check(positive);
-  app.add_option("--batch", a.batch, "Sequences in a step")->check(positive);
+  app.add_option("--batch", a.batch, "Sequences in a step, over all ranks")->check(positive);
   auto* micro_batch =
       app.add_option("--micro-batch", a.micro_batch, "Sequences at a time; 0 for all")
           ->check(count);
@@ -62,6 +65,11 @@ inline void add_options(CLI::App& app, Arguments& a) {
   app.add_flag("--compile", a.compile, "On a GPU, replay the step as one graph");
   app.add_flag("--recommend", a.recommend, "First say what holds this model back here");
   app.add_option("--sample", a.sample, "Characters to generate at the end")->check(count);
+  app.add_option_function<int64_t>(
+         "--timeout", [&](int64_t seconds) { a.group.timeout = std::chrono::seconds(seconds); },
+         "Seconds to wait for the other ranks; 600 by default")
+      ->check(positive);
+  app.add_flag("--bind-numa", a.group.bind_to_numa, "Keep each rank on one NUMA node");
   hearth::cli::add_hardware_flags(app, a.hardware);
   app.add_flag("--json", a.json, "End with one JSON object on standard output");
 }

@@ -20,15 +20,17 @@ struct Training {
 class Trainer {
  public:
   /// `identity` is what else must be the same for a checkpoint's weights to mean anything.
-  Trainer(hearth::HardwareManager& hw, LanguageModel model, const at::Tensor& ids,
-          std::string identity, const Arguments& a)
+  Trainer(hearth::ProcessGroup& group, hearth::HardwareManager& hw, LanguageModel model,
+          const at::Tensor& ids, std::string identity, const Arguments& a)
       : a_(a),
+        group_(group),
         hw_(hw),
         model_(std::move(model)),
         windows_(ids.unfold(0, a.shape.context + 1, 1)),
         identity_(std::move(identity)),
         optimizer_(parameter_groups()),
-        step_(hw, *model_, optimizer_,
+        ddp_(group, *model_),
+        step_(hw, ddp_, optimizer_,
               {.clip_norm = 1.0, .schedule = {{a.warmup, a.steps, /*final_ratio=*/0.1}}}),
         state_(step_) {
     state_.add("identity", identity_);
@@ -71,7 +73,7 @@ class Trainer {
     }
     TORCH_CHECK(identity_ == expected, checkpoint_file().string(),
                 ": it is of a run with another text, --heads or --seed");
-    std::cerr << "Resuming from step " << step_.steps() << '\n';
+    if (group_.is_main()) std::cerr << "Resuming from step " << step_.steps() << '\n';
     return step_.steps();
   }
 
@@ -81,7 +83,7 @@ class Trainer {
 
   /// Sets the accumulation, and returns the micro-batch.
   int64_t split_batch() {
-    const int64_t share = a_.batch;
+    const int64_t share = (a_.batch - 1) / group_.world_size() + 1;
     hearth::BatchSizeResult limit{a_.micro_batch > 0 ? a_.micro_batch : share};
     if (a_.find_batch_size) {
       step_.set_accumulation_steps(2);  // Later calls hold the gradients of earlier ones.
@@ -95,6 +97,7 @@ class Trainer {
 
   void print_recommendations(int64_t micro_batch) {
     const auto found = hearth::recommend(step_, [&] { return trial_loss(micro_batch); });
+    if (!group_.is_main()) return;
     for (const auto& item : found) std::cerr << item.fact << ": " << item.advice << '\n';
     if (found.empty()) std::cerr << "Found nothing that holds this model back.\n";
   }
@@ -102,9 +105,12 @@ class Trainer {
   /// Returns the milliseconds of each step.
   std::vector<double> take_steps() {
     using Clock = std::chrono::steady_clock;
-    const hearth::ShardedSampler sampler(
-        windows_.size(0),
-        {.batch_size = a_.batch, .seed = a_.seed, .drop_last = windows_.size(0) >= a_.batch});
+    const hearth::ShardedSampler sampler(windows_.size(0),
+                                         {.batch_size = a_.batch,
+                                          .seed = a_.seed,
+                                          .drop_last = windows_.size(0) >= a_.batch,
+                                          .rank = group_.rank(),
+                                          .world_size = group_.world_size()});
     hearth::Prefetcher<at::Tensor> batches(hw_, [&, next = step_.steps()]() mutable {
       return next < a_.steps ? std::optional(windows_.index({sampler.indices(next++)}))
                              : std::nullopt;
@@ -120,7 +126,7 @@ class Trainer {
       at::Tensor loss;
       for (const at::Tensor& part : rows.tensor_split(calls)) {
         const auto weight = static_cast<double>(part.size(0));
-        const hearth::StepResult result = a_.compile && calls == 1
+        const hearth::StepResult result = a_.compile && calls == 1 && group_.world_size() == 1
                                               ? compiled({part})
                                               : step_([&] { return model_->loss(part); }, weight);
         if (result.loss.defined()) loss = result.loss;
@@ -131,19 +137,23 @@ class Trainer {
       if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps)) {
         state_.save(checkpoint_file());
       }
+      if (!group_.is_main()) continue;
       bar.update(done, [&] { return "loss " + hearth::cli::fixed(loss.item<double>(), 3); });
     }
     bar.finish();
-    if (a_.compile) std::cerr << "--compile: " << compiled.report().reason << '\n';
+    if (a_.compile && group_.is_main())
+      std::cerr << "--compile: " << compiled.report().reason << '\n';
     return times;
   }
 
   const Arguments& a_;
+  hearth::ProcessGroup& group_;
   hearth::HardwareManager& hw_;
   LanguageModel model_;
   at::Tensor windows_;
   std::string identity_;
   hearth::FusedAdamW optimizer_;
+  hearth::DistributedDataParallel ddp_;
   hearth::TrainStep step_;
   hearth::TrainingState state_;
 };

@@ -6,6 +6,8 @@
 #include <hearth/device/log.hpp>
 #include <hearth/device/report.hpp>
 #include <hearth/device/settings.hpp>
+#include <hearth/distributed/ddp.hpp>
+#include <hearth/distributed/process_group.hpp>
 #include <hearth/nn/fused_ffn.hpp>
 #include <hearth/nn/gat_conv.hpp>
 #include <hearth/nn/pointwise_conv.hpp>

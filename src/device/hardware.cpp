@@ -4,6 +4,7 @@
 #include <torch/version.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "device/probe.hpp"
 #include "device/text.hpp"
@@ -13,16 +14,15 @@ extern "C" char** environ;  // NOLINT(readability-redundant-declaration): macOS 
 namespace hearth {
 namespace {
 
+std::mutex local_ranks_mutex;
+LocalRanks local_ranks;
+
 std::map<std::string, std::string> read_environment(bool with_host_limits) {
   std::map<std::string, std::string> variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    const std::string name = text.substr(0, text.find('='));
+  for (const auto& [name, value] : detail::environment()) {
     const bool limit = name.ends_with("_VISIBLE_DEVICES") || name == "GPU_DEVICE_ORDINAL" ||
                        name == "OMP_NUM_THREADS" || name == "PYTORCH_ENABLE_MPS_FALLBACK";
-    if (name.size() < text.size() && (name.starts_with("HEARTH_") || (limit && with_host_limits))) {
-      variables[name] = text.substr(name.size() + 1);
-    }
+    if (name.starts_with("HEARTH_") || (limit && with_host_limits)) variables[name] = value;
   }
   return variables;
 }
@@ -68,6 +68,21 @@ std::vector<AcceleratorInfo> probe_accelerators(const CpuInfo& cpu) {
 
 }  // namespace
 
+std::map<std::string, std::string> detail::environment() {
+  std::map<std::string, std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    const size_t equals = text.find('=');
+    if (equals != std::string::npos) variables[text.substr(0, equals)] = text.substr(equals + 1);
+  }
+  return variables;
+}
+
+void detail::set_local_ranks(const LocalRanks& ranks) {
+  const std::scoped_lock lock(local_ranks_mutex);
+  local_ranks = ranks;
+}
+
 std::string_view to_string(Backend backend) {
   constexpr std::array kNames{"cpu", "cuda", "rocm", "mps"};
   return kNames.at(static_cast<size_t>(backend));
@@ -112,6 +127,8 @@ HardwareInfo probe_hardware() {
                     .libtorch = probe_libtorch(),
                     .environment = read_environment(/*with_host_limits=*/true)};
   info.accelerators = probe_accelerators(info.cpu);
+  const std::scoped_lock lock(local_ranks_mutex);
+  info.ranks = local_ranks;
   return info;
 }
 

@@ -29,6 +29,7 @@ struct Log {
 
   spdlog::logger logger{"hearth", std::make_shared<spdlog::sinks::stderr_color_sink_mt>()};
   std::atomic<LogLevel> level;
+  std::atomic<int> rank = 0;
   std::recursive_mutex mutex;  // A sink may call into Hearth, which may log.
   LogSink sink;
 };
@@ -54,9 +55,14 @@ void set_log_sink(LogSink sink) {
   the_log().sink = std::move(sink);
 }
 
+void detail::set_log_rank(int rank) { the_log().rank = rank; }
+
 void detail::log(LogLevel level, std::string_view message) {
   Log& log = the_log();
-  if (level < log.level) return;
+  if (level < log.level || (log.rank > 0 && log.level == LogLevel::Info && level == LogLevel::Info))
+    return;
+  const std::string named = "rank " + std::to_string(log.rank) + ": " + std::string(message);
+  if (log.rank > 0) message = named;
   const std::scoped_lock lock(log.mutex);
   if (log.sink) {
     log.sink(level, message);

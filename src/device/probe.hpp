@@ -7,6 +7,12 @@ namespace hearth::detail {
 
 CpuInfo probe_cpu();
 
+/// Every variable of the process.
+std::map<std::string, std::string> environment();
+
+/// What later probes report, for as long as a `ProcessGroup` lives.
+void set_local_ranks(const LocalRanks& ranks);
+
 /// Fills the CPU and `topology_gpus`.
 HardwareInfo read_topology_file(const std::filesystem::path& xml);
 

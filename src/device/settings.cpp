@@ -62,9 +62,18 @@ class Decision {
         filters.size() > 1 ? "; these stack, each numbering only what the last one left" : "");
   }
 
-  /// A discrete card before an integrated one, then the most whole GiB, then the lowest index.
+  /// A discrete card before an integrated one, then the most whole GiB, then the lowest index. The
+  /// ranks of a host take the cards of the best kind in turn.
   [[nodiscard]] const AcceleratorInfo* best_card() const {
     const auto& cards = hardware_.accelerators;
+    if (hardware_.ranks.count > 1 && !cards.empty()) {
+      const bool all_integrated = std::ranges::all_of(cards, &AcceleratorInfo::integrated);
+      std::vector<const AcceleratorInfo*> peers;
+      for (const AcceleratorInfo& card : cards) {
+        if (card.integrated == all_integrated) peers.push_back(&card);
+      }
+      return peers[hardware_.ranks.index % peers.size()];
+    }
     const auto best = std::ranges::max_element(cards, {}, [](const AcceleratorInfo& card) {
       return std::tuple(!card.integrated, (card.memory_bytes + (1U << 29)) >> 30, -card.index);
     });
@@ -101,6 +110,8 @@ class Decision {
       reason = why_no_accelerator();
     } else if (hardware_.accelerators.size() == 1) {
       reason = card_->name + " is the only accelerator";
+    } else if (hardware_.ranks.count > 1) {
+      reason = str("the turn of local rank ", hardware_.ranks.index);
     } else {
       reason = str(card_->name, " is the first ", card_->integrated ? "" : "discrete ",
                    "GPU with the most memory");
@@ -147,6 +158,10 @@ class Decision {
       total = *limit;
       source = "the cgroup's memory limit";
     }
+    if (const int ranks = hardware_.ranks.count; card_ == nullptr && ranks > 1) {
+      total /= ranks;
+      source = str("one of ", ranks, " ranks' shares of ", source);
+    }
     const auto& asked = request_.memory_fraction;
     const double fraction = asked.value.value_or(1);
     settings_.memory_fraction = {fraction, asked.value ? asked.origin : "no share was requested"};
@@ -177,8 +192,12 @@ class Decision {
     if (fast > 0 && 5 * fast >= 2 * cpu.allowed_cores) {
       lower_to(fast, "one for each performance core; efficiency cores would hold them back");
     }
+    if (const int ranks = hardware_.ranks.on_same_cores; ranks > 1) {
+      lower_to(threads.value / ranks, str(ranks, " ranks share ", threads.value, " cores"));
+    }
     if (const auto quota = cpu.cgroup_cpu_limit) {
-      lower_to(static_cast<int>(*quota), str("the cgroup's quota is ", *quota, " CPUs"));
+      lower_to(static_cast<int>(*quota / hardware_.ranks.count),
+               str("the cgroup's quota is ", *quota, " CPUs"));
     }
     const std::string levels = variable("OMP_NUM_THREADS");
     const int outermost = detail::to_number<int>(levels.substr(0, levels.find(','))).value_or(0);
@@ -275,6 +294,9 @@ int detail::usable_cpus(const HardwareInfo& hardware) {
 }
 
 Settings decide_settings(const HardwareInfo& hardware, const HardwareConfig& config) {
+  const LocalRanks& ranks = hardware.ranks;
+  TORCH_CHECK(ranks.index >= 0 && ranks.index < ranks.count && ranks.on_same_cores >= 1,
+              "decide_settings: local rank ", ranks.index, " of ", ranks.count, " is impossible");
   return Decision(hardware, config).make();
 }
 

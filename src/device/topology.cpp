@@ -1,7 +1,6 @@
 // The processor, through hwloc.
 #include <c10/util/Exception.h>
 #include <hearth/device/detail/cgroup.hpp>
-#include <hwloc.h>
 
 #include <algorithm>
 #include <fstream>
@@ -9,6 +8,7 @@
 #include <memory>
 #include <set>
 
+#include "device/hwloc.hpp"
 #include "device/probe.hpp"
 #include "device/text.hpp"
 
@@ -22,25 +22,11 @@
 namespace hearth::detail {
 namespace {
 
-using Topology = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
-using Bitmap = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
-
-Bitmap new_bitmap() { return {hwloc_bitmap_alloc(), hwloc_bitmap_free}; }
-
 Topology new_topology() {
   hwloc_topology_t topology = nullptr;
   TORCH_CHECK(hwloc_topology_init(&topology) == 0, "hwloc could not start");
   hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
   return {topology, hwloc_topology_destroy};
-}
-
-std::vector<hwloc_obj_t> objects(const Topology& topology, hwloc_obj_type_t type) {
-  std::vector<hwloc_obj_t> all;
-  hwloc_obj_t object = nullptr;
-  while ((object = hwloc_get_next_obj_by_type(topology.get(), type, object)) != nullptr) {
-    all.push_back(object);
-  }
-  return all;
 }
 
 std::string info_of(hwloc_obj_t object, const char* name) {
@@ -156,20 +142,31 @@ std::vector<std::string> instruction_sets() {
 
 }  // namespace
 
-CpuInfo probe_cpu() {
-  const Topology topology = new_topology();
+Topology this_machine(bool with_devices) {
+  Topology topology = new_topology();
+  if (with_devices)
+    hwloc_topology_set_io_types_filter(topology.get(), HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
 #ifdef __linux__
   // That component finds nothing new here, and moves this thread from core to core to look.
   hwloc_topology_set_components(topology.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
 #endif
   TORCH_CHECK(hwloc_topology_load(topology.get()) == 0, "hwloc could not read this machine");
-  const Bitmap allowed = new_bitmap();
+  return topology;
+}
+
+Bitmap allowed_cpus(const Topology& topology) {
+  Bitmap allowed = new_bitmap();
   if (hwloc_get_cpubind(topology.get(), allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
     hwloc_bitmap_fill(allowed.get());
   }
   add_openmp_places(allowed.get());
   hwloc_bitmap_and(allowed.get(), allowed.get(), hwloc_topology_get_allowed_cpuset(topology.get()));
-  CpuInfo cpu = describe(topology, allowed.get());
+  return allowed;
+}
+
+CpuInfo probe_cpu() {
+  const Topology topology = this_machine();
+  CpuInfo cpu = describe(topology, allowed_cpus(topology).get());
   cpu.instruction_sets = instruction_sets();
   const CgroupLimits limits = read_cgroup_limits();
   cpu.cgroup_cpu_limit = limits.cpus;

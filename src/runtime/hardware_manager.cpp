@@ -17,6 +17,8 @@
 namespace hearth {
 namespace {
 
+std::atomic<int> living_managers = 0;
+
 void apply_interop_threads(int count) {
   if (count == static_cast<int>(at::get_num_interop_threads())) return;
   try {
@@ -155,9 +157,13 @@ HardwareManager::HardwareManager(const HardwareConfig& config) {
     Lease::registry().leases.pop_back();
     throw;
   }
+  ++living_managers;
 }
 
+bool detail::any_manager_lives() { return living_managers > 0; }
+
 HardwareManager::~HardwareManager() {
+  --living_managers;
   try {
     const std::scoped_lock lock(Lease::registry().mutex);
     std::erase(Lease::registry().leases, lease_.get());

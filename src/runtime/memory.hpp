@@ -23,6 +23,8 @@ std::unique_ptr<DeviceMemory> cpu_memory();
 std::unique_ptr<DeviceMemory> gpu_memory(c10::DeviceIndex index);
 std::unique_ptr<DeviceMemory> mps_memory();
 
+bool any_manager_lives();
+
 /// Whether the CPU's allocator keeps large freed blocks.
 void set_cpu_memory_reuse(bool on);
 

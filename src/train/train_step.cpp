@@ -36,7 +36,7 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
 TrainStep::TrainStep(HardwareManager& hardware, detail::Replicas& model,
                      torch::optim::Optimizer& optimizer, const TrainStepOptions& options)
     : TrainStep(hardware, model.module(), optimizer, options) {
-  if (model.ranks().size() > 1) replicas_ = &model;
+  if (model.ranks().world_size() > 1) replicas_ = &model;
 }
 
 void TrainStep::set_accumulation_steps(int64_t calls) {
@@ -98,7 +98,7 @@ std::function<TrainStep::Totals()> TrainStep::start_totals(Totals own) const {
   if (replicas_ == nullptr) return [own] { return own; };
   detail::Ranks& ranks = replicas_->ranks();
   const at::Tensor sums = at::tensor({own.mean_weight, own.more ? 1.0 : 0.0}, at::kDouble);
-  return [sums, wait = ranks.start_sum(sums), size = ranks.size()] {
+  return [sums, wait = ranks.start_sum(sums), size = ranks.world_size()] {
     wait();
     const auto* values = sums.const_data_ptr<double>();
     return Totals{values[0] / size, values[1] > 0};

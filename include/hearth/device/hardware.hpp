@@ -107,7 +107,7 @@ struct HardwareInfo {
   /// The variables that bear on the settings: HEARTH_*, OMP_NUM_THREADS, *_VISIBLE_DEVICES and
   /// PYTORCH_ENABLE_MPS_FALLBACK.
   std::map<std::string, std::string> environment = {};
-  LocalRanks ranks = {};
+  LocalRanks ranks = {};  ///< From the living `ProcessGroup`, if there is one.
 };
 
 /// This machine, with this process's limits.

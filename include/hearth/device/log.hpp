@@ -25,6 +25,8 @@ HEARTH_API void set_log_sink(LogSink sink);
 
 namespace detail {
 HEARTH_API void log(LogLevel level, std::string_view message);
-}
+/// Ranks above 0 name themselves, and drop Info unless the level is Debug.
+void set_log_rank(int rank);
+}  // namespace detail
 
 }  // namespace hearth

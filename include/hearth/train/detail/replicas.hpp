@@ -20,7 +20,7 @@ class HEARTH_API Ranks {
   virtual ~Ranks() = default;
 
   [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual int size() const = 0;
+  [[nodiscard]] virtual int world_size() const = 0;
 
   /// Every rank's bytes, in the order of the ranks.
   virtual std::vector<std::string> gather(const std::string& bytes) = 0;
