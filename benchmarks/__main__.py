@@ -17,6 +17,7 @@ SUITES = {
     "lm-step": ("ffn", "training_step"),
     "shakespeare": ("ffn", "shakespeare"),
     "cora": ("cora", "run"),
+    "dbn": ("dbn", "run"),
     "training": ("training", "run"),
     "distributed": ("distributed", "run"),
 }

@@ -1,4 +1,4 @@
-foreach(example train_gat train_lm)
+foreach(example train_gat train_lm train_stock_gnn)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE hearth_program)
   install(TARGETS ${example})

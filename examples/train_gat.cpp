@@ -2,10 +2,10 @@
 #include <hearth/data/graph_files.hpp>
 #include <hearth/hearth.hpp>
 #include <nlohmann/json.hpp>
-#include <torch/optim/adam.h>
 
 #include <chrono>
 
+#include "cli/data_flags.hpp"
 #include "cli/hardware_flags.hpp"
 #include "cli/program.hpp"
 #include "cli/progress.hpp"
@@ -31,6 +31,7 @@ struct Arguments {
   double weight_decay = 5e-4;
   bool raw_features = false;
   bool dense = false;
+  bool report = false;
   bool json = false;
 };
 
@@ -127,7 +128,7 @@ Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Argument
   const hearth::Graph graph(data.edge_index, data.num_nodes());
   Network network(data, a);
   hw.prepare_model(*network);
-  torch::optim::Adam optimizer(
+  hearth::FusedAdam optimizer(
       network->parameters(),
       torch::optim::AdamOptions(a.learning_rate).weight_decay(a.weight_decay));
   hearth::TrainStep step(hw, *network, optimizer);
@@ -165,6 +166,7 @@ Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Argument
 void train(const Arguments& a) {
   const NodeDataset data = load(a);
   hearth::HardwareManager hw(a.hardware);
+  if (a.report) std::cerr << hearth::hardware_report(hw.hardware(), hw.settings());
   at::manual_seed(a.seed);
   Outcome outcome = fit(hw, hw.prepare_data(data), a);
   std::ranges::sort(outcome.epoch_ms);
@@ -211,14 +213,8 @@ int main(int argc, char** argv) {
         app.add_option("--weight-decay", a.weight_decay, "The L2 penalty");
         app.add_flag("--raw-features", a.raw_features, "Don't normalise the rows of the features");
         app.add_flag("--dense", a.dense, "Hold sparse features as a dense matrix");
-        app.add_option_function<std::string>(
-               "--decimal-mark",
-               [&](const std::string& mark) {
-                 using hearth::data::DecimalMark;
-                 a.decimal_mark = mark == "comma" ? DecimalMark::Comma : DecimalMark::Point;
-               },
-               "For tables whose numbers don't show it")
-            ->check(CLI::IsMember({"point", "comma"}));
+        hearth::cli::add_decimal_mark_flag(app, a.decimal_mark);
+        app.add_flag("--report", a.report, "First print the hardware report");
         hearth::cli::add_hardware_flags(app, a.hardware);
         app.add_flag("--json", a.json, "End with one JSON object on standard output");
         app.callback([&] { train(a); });

@@ -65,6 +65,10 @@ target_link_libraries(hearth_log PRIVATE spdlog::spdlog)
 
 hearth_add_library(hearth hearth
   $<TARGET_OBJECTS:hearth_log>
+  bench/memory_profiler.cpp
+  bench/performance_tracker.cpp
+  bench/statistical_sampler.cpp
+  bench/stability.cpp
   device/affinity.cpp
   device/cgroup.cpp
   device/gpu_runtime.cpp
@@ -97,13 +101,14 @@ hearth_add_library(hearth hearth
   train/fused_adam.cpp
   train/recommendations.cpp
   train/safetensors.cpp
-  train/sampler.cpp
+  train/sharded_sampler.cpp
   train/schedule.cpp
   train/state_parts.cpp
   train/train_step.cpp
   train/training_state.cpp
   train/weights.cpp)
-# Parsing LibTorch's headers is most of the time that these files take.
+# These files only steer LibTorch, so parsing and optimising its headers is most of what they cost.
+target_compile_options(hearth PRIVATE $<$<CONFIG:Release>:-O1>)
 target_precompile_headers(hearth PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>)
 set_property(SOURCE device/gpu_runtime.cpp distributed/backends.cpp runtime/torch_gpu.cpp
              PROPERTY SKIP_PRECOMPILE_HEADERS ON)
@@ -116,9 +121,19 @@ target_link_libraries(hearth
 include(HearthDistributed)
 hearth_use_c10d_backends(hearth distributed/backends.cpp)
 
+find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
+find_library(ZSTD_LIBRARY zstd REQUIRED)
 hearth_add_library(hearth_data data
+  data/bar_table.cpp
+  data/byte_stream.cpp
+  data/dbn.cpp
+  data/dbn_metadata.cpp
   data/graph_files.cpp
+  data/market_files.cpp
   data/matrix_market.cpp
   data/numbers.cpp
   data/table.cpp
-  data/text_file.cpp)
+  data/text_file.cpp
+  data/times.cpp)
+target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
+target_link_libraries(hearth_data PRIVATE "${ZSTD_LIBRARY}")

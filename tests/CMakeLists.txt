@@ -30,6 +30,12 @@ hearth_add_test_objects(hearth_op_tests
   ops/ffn_test.cpp
   ops/gat_test.cpp)
 hearth_add_test_objects(hearth_other_tests
+  bench/bench_test.cpp
+  bench/stability_test.cpp
+  cli/workloads_test.cpp
+  ../src/cli/workloads/market.cpp
+  data/bar_table_test.cpp
+  data/dbn_test.cpp
   data/graph_files_test.cpp
   device/probe_test.cpp
   device/settings_test.cpp
@@ -52,7 +58,7 @@ hearth_add_test_objects(hearth_other_tests
   train/training_state_test.cpp)
 
 add_executable(hearth_tests)
-target_link_libraries(hearth_tests PRIVATE hearth_op_tests hearth_other_tests hearth_emulator ${CMAKE_DL_LIBS})
+target_link_libraries(hearth_tests PRIVATE hearth_op_tests hearth_other_tests hearth_emulator "${ZSTD_LIBRARY}" ${CMAKE_DL_LIBS})
 
 # The ops' tests again, on an emulator that is built with ASan and UBSan.
 add_executable(hearth_sanitized_tests)
@@ -63,10 +69,10 @@ set_tests_properties(sanitized PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=
 
 # Programs for the Python tests and the benchmarks to drive.
 add_executable(hearth_weights_tool parity/weights_tool.cpp)
-target_compile_options(hearth_weights_tool PRIVATE -O0)
 add_executable(hearth_training_bench ../benchmarks/training.cpp)
 add_executable(hearth_ddp_bench ../benchmarks/ddp_rank.cpp)
 foreach(program hearth_weights_tool hearth_training_bench hearth_ddp_bench)
+  target_compile_options(${program} PRIVATE -O1)
   target_link_libraries(${program} PRIVATE hearth::hearth)
 endforeach()
 

@@ -106,7 +106,7 @@ class Trainer {
   std::vector<double> take_steps() {
     using Clock = std::chrono::steady_clock;
     const hearth::ShardedSampler sampler(windows_.size(0),
-                                         {.batch_size = a_.batch,
+                                         {.global_batch_size = a_.batch,
                                           .seed = a_.seed,
                                           .drop_last = windows_.size(0) >= a_.batch,
                                           .rank = group_.rank(),

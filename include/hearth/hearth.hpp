@@ -1,6 +1,10 @@
 // All of hearth::hearth. The file readers are in <hearth/data/>, with the target hearth::data.
 #pragma once
 
+#include <hearth/bench/memory_profiler.hpp>
+#include <hearth/bench/performance_tracker.hpp>
+#include <hearth/bench/stability.hpp>
+#include <hearth/bench/statistical_sampler.hpp>
 #include <hearth/device/config.hpp>
 #include <hearth/device/hardware.hpp>
 #include <hearth/device/log.hpp>
@@ -30,8 +34,8 @@
 #include <hearth/train/loading.hpp>
 #include <hearth/train/recommendations.hpp>
 #include <hearth/train/safetensors.hpp>
-#include <hearth/train/sampler.hpp>
 #include <hearth/train/schedule.hpp>
+#include <hearth/train/sharded_sampler.hpp>
 #include <hearth/train/train_step.hpp>
 #include <hearth/train/training_state.hpp>
 #include <hearth/train/weights.hpp>

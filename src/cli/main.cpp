@@ -1,39 +1,85 @@
-#include <hearth/device/report.hpp>
-
+// Only this file parses arguments, since CLI11 is slow to compile.
+#include "cli/commands.hpp"
+#include "cli/data_flags.hpp"
 #include "cli/hardware_flags.hpp"
 #include "cli/program.hpp"
 
+namespace hearth::cli {
 namespace {
 
-struct InfoArguments {
-  hearth::HardwareConfig config;
-  std::optional<std::string> topology;
-  bool json = false;
-};
+void add_market_flags(CLI::App& command, data::MarketOptions& options) {
+  add_decimal_mark_flag(command, options.decimal_mark);
+  add_date_order_flag(command, options.date_order);
+}
 
-void info(const InfoArguments& arguments) {
-  const hearth::HardwareInfo hardware =
-      arguments.topology ? hearth::load_topology(*arguments.topology) : hearth::probe_hardware();
-  const hearth::Settings settings = hearth::decide_settings(hardware, arguments.config);
-  std::cout << (arguments.json ? hearth::hardware_report_json(hardware, settings) + '\n'
-                               : hearth::hardware_report(hardware, settings));
+void add_info(CLI::App& app, InfoArguments& a) {
+  CLI::App& command =
+      *app.add_subcommand("info", "Print the machine, the settings and the reason for each");
+  command.add_option("--topology", a.topology,
+                     "Describe the machine in this hwloc XML file instead");
+  add_hardware_flags(command, a.hardware);
+  command.add_flag("--json", a.json, "Print one JSON object");
+  command.callback([&] { run_info(a); });
+}
+
+void add_data(CLI::App& app, DataArguments& a) {
+  CLI::App& command = *app.add_subcommand(
+      "data", "Summarise market data: OHLCV tables, DBN files, or a folder of them");
+  command.add_option("FILE", a.path, "What to read")->required();
+  add_market_flags(command, a.market);
+  command.add_flag("--json", a.json, "Print one JSON object");
+  command.callback([&] { run_data(a); });
+}
+
+void add_bench(CLI::App& app, BenchArguments& a) {
+  CLI::App& command = *app.add_subcommand(
+      "bench", "Train reference models and the fused kernels, and time and watch them");
+  const CLI::Range positive(int64_t{1}, int64_t{10'000'000});
+  std::vector<std::string> names{"all"};
+  for (const WorkloadInfo& workload : kWorkloads) names.emplace_back(workload.name);
+  command.add_option("WORKLOADS", a.workloads, "By default all")->check(CLI::IsMember(names));
+  auto* data =
+      command.add_option("--data", a.data, "Bars to train on; without them, some are generated");
+  command
+      .add_option("--symbol", a.symbol,
+                  "Of several in the data; by default the one with the most bars")
+      ->needs(data);
+  add_market_flags(command, a.market);
+  command.add_option("--steps", a.steps, "To time, after 5 that warm up")->check(positive);
+  auto* batch =
+      command.add_option("--batch", a.batch, "Each workload has its own default")->check(positive);
+  command
+      .add_flag("--find-batch-size", a.find_batch_size, "Take the batch with the best throughput")
+      ->excludes(batch);
+  command.add_option("--lr", a.learning_rate, "AdamW's")->check(CLI::PositiveNumber);
+  command.add_option("--seed", a.seed, "Of the weights and the batches");
+  auto* baseline = command.add_option("--baseline", a.baseline,
+                                      "Compare with this file, and fail on a regression");
+  command.add_option("--threshold", a.threshold, "The share that a figure may grow by")
+      ->check(CLI::NonNegativeNumber)
+      ->needs(baseline);
+  command.add_option("--save-baseline", a.save_baseline, "Write this run as a baseline");
+  command.add_option("--output", a.output, "Write the results as JSON");
+  command.add_option("--html", a.html, "Write a page with plots");
+  add_hardware_flags(command, a.hardware);
+  command.add_flag("--json", a.json, "End with one JSON object on standard output");
+  command.callback([&] { run_bench(a); });
 }
 
 }  // namespace
+}  // namespace hearth::cli
 
 int main(int argc, char** argv) {
-  InfoArguments arguments;
-  return hearth::cli::run_program(
-      "hearth", "Hardware-aware training for LibTorch.", argc, argv, [&](CLI::App& app) {
-        app.set_version_flag("--version", HEARTH_VERSION);
-        app.require_subcommand(1);
-        CLI::App& command =
-            *app.add_subcommand("info", "Print the machine, the settings and the reason for each");
-        command.add_option_function<std::string>(
-            "--topology", [&](const std::string& file) { arguments.topology = file; },
-            "Describe the machine in this hwloc XML file instead");
-        hearth::cli::add_hardware_flags(command, arguments.config);
-        command.add_flag("--json", arguments.json, "Print one JSON object");
-        command.callback([&] { info(arguments); });
-      });
+  using namespace hearth::cli;
+  InfoArguments info;
+  DataArguments data;
+  BenchArguments bench;
+  return run_program("hearth", "Hardware-aware training for LibTorch.", argc, argv,
+                     [&](CLI::App& app) {
+                       app.set_version_flag("--version", HEARTH_VERSION);
+                       app.require_subcommand(1);
+                       add_info(app, info);
+                       add_data(app, data);
+                       add_bench(app, bench);
+                     });
 }

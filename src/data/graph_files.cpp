@@ -124,8 +124,8 @@ EdgeList read_edge_list(const fs::path& file, const EdgeListOptions& options) {
                    " fields; add a header that names the source and "
                    "target columns"));
   }
-  const size_t source = table.find(source_names).value_or(0);
-  const size_t target = table.find(target_names).value_or(1);
+  const size_t source = table.has_header() ? table.column(source_names) : 0;
+  const size_t target = table.has_header() ? table.column(target_names) : 1;
   const auto weight = !table.has_header() && table.width() == 3
                           ? std::optional<size_t>(2)
                           : table.find({"weight", "edgeweight", "w"});

@@ -64,6 +64,33 @@ std::optional<size_t> Table::find(const ColumnNames& names) const {
   return std::nullopt;
 }
 
+std::optional<size_t> Table::find_starting(std::string_view prefix) const {
+  const auto found =
+      std::ranges::find_if(names_, [&](const auto& name) { return name.starts_with(prefix); });
+  return found != names_.end() ? std::optional<size_t>(found - names_.begin()) : std::nullopt;
+}
+
+size_t Table::column(const ColumnNames& names) const {
+  const size_t place = find(names).value();
+  if (std::ranges::count(names_, names_[place]) > 1) {
+    start_.fail("several columns are named " + excerpt(header_[place]) +
+                "; save each table, or each symbol, in a file of its own");
+  }
+  return place;
+}
+
+bool Table::starts_file() const {
+  Records top(file_, start_.delimiter());
+  while (top.next() && top.is_comment()) continue;
+  return top.line() == start_.line();
+}
+
+bool Table::is_total() const {
+  const std::string word =
+      normalized(*std::ranges::find(records_.fields(), false, &std::string_view::empty));
+  return word.starts_with("total") || word == "grandtotal" || word == "sum" || word == "average";
+}
+
 bool Table::next() {
   while (std::exchange(on_first_row_, false) || records_.next()) {
     const auto& fields = records_.fields();
@@ -114,8 +141,8 @@ void Table::settle_decimal_mark(size_t column, bool whole) {
   mark_ = DecimalMark::Point;
 }
 
-std::optional<double> Table::read_number(size_t column, bool whole) {
-  const std::string_view field = text(column);
+std::optional<double> Table::read_number(size_t column, bool whole, size_t suffix) {
+  const std::string_view field = text(column).substr(0, text(column).size() - suffix);
   if (mark_ == DecimalMark::Auto) {
     const auto point = written_number(field, DecimalMark::Point);
     const auto comma = written_number(field, DecimalMark::Comma);
@@ -133,6 +160,16 @@ double Table::number(size_t column) {
   const auto value = read_number(column, /*whole=*/false);
   if (!value) reject(column, "a finite number");
   return *value;
+}
+
+double Table::count(size_t column) {
+  const size_t thousands =
+      text(column).empty() ? std::string::npos : std::string_view("KMB").find(text(column).back());
+  if (thousands == std::string::npos) return number(column);
+  const double value = read_number(column, /*whole=*/false, /*suffix=*/1).value_or(NAN) *
+                       std::pow(1000, thousands + 1);
+  if (!std::isfinite(value)) reject(column, "a finite number");
+  return std::round(value * 1000) / 1000;
 }
 
 int64_t Table::integer(size_t column) {

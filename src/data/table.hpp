@@ -32,8 +32,11 @@ class Table {
   /// The fields in the header, or in the first row.
   [[nodiscard]] size_t width() const { return width_; }
   [[nodiscard]] std::optional<size_t> find(const ColumnNames& names) const;
-  /// As `find`, for a required column.
-  [[nodiscard]] size_t column(const ColumnNames& names) const { return find(names).value_or(0); }
+  [[nodiscard]] std::optional<size_t> find_starting(std::string_view prefix) const;
+  /// As `find`, for a required column. Fails if two have that name.
+  [[nodiscard]] size_t column(const ColumnNames& names) const;
+  /// Whether nothing but comments comes before the table.
+  [[nodiscard]] bool starts_file() const;
 
   /// Moves to the next row, past comments and repeats of the header. Returns false at the end.
   bool next();
@@ -42,6 +45,14 @@ class Table {
   [[nodiscard]] std::string_view text(size_t column) const;
   [[nodiscard]] double number(size_t column);
   [[nodiscard]] int64_t integer(size_t column);
+  /// A number that may end in K, M or B.
+  [[nodiscard]] double count(size_t column);
+
+  [[nodiscard]] size_t fields() const { return records_.fields().size(); }
+  /// Whether the row's first text is a word such as "Total".
+  [[nodiscard]] bool is_total() const;
+  /// Whether the file ends in this row, without a line ending.
+  [[nodiscard]] bool is_unfinished() const { return records_.is_unfinished(); }
 
   [[nodiscard]] int64_t line() const { return records_.line(); }
   [[nodiscard]] const TextFile& file() const { return file_; }
@@ -51,7 +62,7 @@ class Table {
 
  private:
   bool try_start(const TableShape& shape, const Records& candidate);
-  std::optional<double> read_number(size_t column, bool whole);
+  std::optional<double> read_number(size_t column, bool whole, size_t suffix = 0);
   void settle_decimal_mark(size_t column, bool whole);
 
   TextFile file_;

@@ -42,6 +42,8 @@ class Records {
   [[nodiscard]] char delimiter() const { return delimiter_; }
   [[nodiscard]] int64_t line() const { return line_; }
 
+  [[nodiscard]] bool is_unfinished() const { return position_ > file_->text().size(); }
+
   /// Whether the record starts with # or %.
   [[nodiscard]] bool is_comment() const {
     return fields_[0].starts_with('#') || fields_[0].starts_with('%');

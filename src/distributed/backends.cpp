@@ -30,7 +30,11 @@ c10::intrusive_ptr<c10d::Backend> make_nccl([[maybe_unused]] const Meeting& meet
                                             [[maybe_unused]] const Launch& launch,
                                             [[maybe_unused]] std::chrono::milliseconds timeout) {
 #ifdef HEARTH_WITH_NCCL
-  const auto options = c10d::ProcessGroupNCCL::Options::create();
+  // They end in a struct of NCCL's, which is longer if LibTorch was built with a newer nccl.h.
+  struct RoomyOptions : c10d::ProcessGroupNCCL::Options {
+    std::array<char, 1024> room;
+  };
+  const auto options = c10::make_intrusive<RoomyOptions>();
   options->timeout = timeout;
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(
       c10::make_intrusive<c10d::PrefixStore>("nccl", meeting.store), launch.rank, launch.world_size,

@@ -32,7 +32,8 @@ void Connection::exchange(const char* what, const std::function<void()>& work) {
   const auto who = [&] {
     return c10::str("rank ", launch_.rank, " of ", launch_.world_size, ": ", what);
   };
-  TORCH_CHECK_WITH(DistError, !failed_, who(), " cannot start, since an earlier exchange failed");
+  TORCH_CHECK_WITH(DistError, !failed_, who(),
+                   " cannot start, since an earlier error left the ranks out of step");
   failed_ = true;
   try {
     work();

@@ -15,6 +15,8 @@ class Connection {
   /// Any error leaves the ranks out of step, so later exchanges throw at once.
   void exchange(const char* what, const std::function<void()>& work);
 
+  void give_up() { failed_ = true; }
+
   /// Lets the ranks finish their last exchange before any closes its sockets.
   void leave() noexcept;
 

@@ -130,6 +130,11 @@ DistributedDataParallel::DistributedDataParallel(ProcessGroup& group, torch::nn:
   std::erase_if(trained, [](const at::Tensor& parameter) { return !parameter.requires_grad(); });
   TORCH_CHECK(!trained.empty(), "DistributedDataParallel: the module has no parameter to train");
   const std::vector<bool> sparse = with_sparse_gradients(trained, module);
+  TORCH_CHECK(
+      std::ranges::count(sparse, true) == 0 ||
+          group.native()->getBackend(trained[0].device().type())->getBackendName() != "nccl",
+      "DistributedDataParallel: NCCL cannot average sparse gradients; make the embedding "
+      "dense, or set ProcessGroupOptions::nccl to false");
   // Gradients that are views of the buckets would make Optimizer::zero_grad throw.
   reducer_ = Reducer::make(trained, buckets_for(trained, sparse, options.bucket_bytes),
                            group.connection_->group, sparse, options.bucket_bytes,

@@ -116,6 +116,10 @@ std::function<void()> ProcessGroup::start_sum(const at::Tensor& values) {
   return [this, work] { connection_->exchange(kWhat, [&] { work->wait(); }); };
 }
 
+void ProcessGroup::fall_out_of_step() {
+  if (connection_) connection_->give_up();
+}
+
 std::vector<std::string> ProcessGroup::gather(const std::string& bytes) {
   if (!connection_) return {bytes};
   const auto from_all = [&](const at::Tensor& own) {

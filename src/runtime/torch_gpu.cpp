@@ -1,5 +1,6 @@
 #include "runtime/torch_gpu.hpp"
 
+#include <ATen/DeviceAccelerator.h>
 #include <c10/util/Exception.h>
 #include <torch/version.h>
 
@@ -15,33 +16,63 @@ namespace hearth::detail {
 
 #if defined(HEARTH_TORCH_CUDA) || defined(HEARTH_TORCH_HIP)
 
-void set_gpu_memory_fraction(double fraction, c10::DeviceIndex index) {
-  // From 2.11 on, a ROCm LibTorch renames its headers but keeps CUDA's names inside them.
+namespace {
+
+// From 2.11 on, a ROCm LibTorch renames its headers but keeps CUDA's names inside them.
 #if defined(HEARTH_TORCH_HIP) && TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 11
-  c10::hip::HIPCachingAllocator::setMemoryFraction(fraction, index);
+namespace allocator = c10::hip::HIPCachingAllocator;
 #else
-  c10::cuda::CUDACachingAllocator::setMemoryFraction(fraction, index);
+namespace allocator = c10::cuda::CUDACachingAllocator;
 #endif
+
+// The global mode would make it an error for a prefetcher's thread to pin memory meanwhile.
+#ifdef HEARTH_TORCH_CUDA
+constexpr auto kCaptureMode = cudaStreamCaptureModeThreadLocal;
+#else
+constexpr auto kCaptureMode = hipStreamCaptureModeThreadLocal;
+#endif
+
+bool succeeds(const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+/// When the driver refuses a capture, LibTorch leaves its allocator and generators recording.
+void repair(c10::DeviceIndex index, c10::MempoolId_t pool) {
+  succeeds([&] { allocator::endAllocateToPool(index, pool); });
+  succeeds([&] { allocator::releasePool(index, pool); });
+  succeeds([] {
+    at::cuda::CUDAGraph empty;
+    empty.capture_begin({0, 0}, kCaptureMode);
+    empty.capture_end();
+  });
+}
+
+}  // namespace
+
+void set_gpu_memory_fraction(double fraction, c10::DeviceIndex index) {
+  allocator::setMemoryFraction(fraction, index);
 }
 
 std::function<void()> capture_gpu_graph(const std::function<void()>& work) {
   auto graph = std::make_shared<at::cuda::CUDAGraph>();
-  // The global mode would make it an error for a prefetcher's thread to pin memory meanwhile.
-#ifdef HEARTH_TORCH_CUDA
-  graph->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
-#else
-  graph->capture_begin({0, 0}, hipStreamCaptureModeThreadLocal);
-#endif
+  const c10::MempoolId_t pool = at::cuda::graph_pool_handle();
+  const c10::DeviceIndex index = at::accelerator::getDeviceIndex();
+  graph->capture_begin(pool, kCaptureMode);
+  std::exception_ptr failure;
   try {
     work();
   } catch (...) {
-    try {
-      graph->capture_end();
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the first error names the cause.
-    }
-    throw;
+    failure = std::current_exception();
   }
-  graph->capture_end();
+  const bool ended = succeeds([&] { graph->capture_end(); });
+  if (!ended) repair(index, pool);
+  if (failure) std::rethrow_exception(failure);
+  TORCH_CHECK(ended, "the driver refused the graph");
   return [graph] { graph->replay(); };
 }
 

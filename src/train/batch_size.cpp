@@ -160,7 +160,8 @@ BatchSizeResult find_batch_size(TrainStep& step,
   const auto window = [&](int64_t size) {
     return detail::short_window(step, [&] { return compute_loss(size); });
   };
-  detail::rehearse(step, [&] { result = search(step.hardware(), window, options, ranks); });
+  detail::rehearse(
+      step, [&](uint64_t /*copies*/) { result = search(step.hardware(), window, options, ranks); });
   return result;
 }
 
@@ -172,7 +173,8 @@ BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
     train(size);
     return 1;
   };
-  state.preserve([&] { result = search(hardware, once, options, state.ranks()); });
+  state.preserve(
+      [&] { result = search(hardware, once, options, detail::StepAccess::ranks(state)); });
   return result;
 }
 

@@ -31,7 +31,21 @@ std::string obstacle_for(TrainStep& step) {
   }
   if (step.options().accumulation_steps > 1) return "the calls of an accumulation window differ";
   if (StepAccess::ranks(step) != nullptr) return "the ranks' communication runs on the host";
+  if (StepAccess::observer(step)) return "a StabilityValidator reads each step on the host";
   return {};
+}
+
+/// The modes of all modules, and the addresses of their tensors.
+size_t layout_of(const torch::nn::Module& module) {
+  size_t hash = c10::get_hash(module.is_training());
+  for (const auto& own :
+       {module.parameters(/*recurse=*/false), module.buffers(/*recurse=*/false)}) {
+    for (const at::Tensor& tensor : own) {
+      hash = c10::get_hash(hash, tensor.has_storage() ? tensor.const_data_ptr() : nullptr);
+    }
+  }
+  for (const auto& child : module.children()) hash = c10::get_hash(hash, layout_of(*child));
+  return hash;
 }
 
 at::Tensor copy_of(const at::Tensor& tensor) { return tensor.defined() ? tensor.clone() : tensor; }
@@ -56,7 +70,7 @@ struct CompiledStep::State {
 
   [[nodiscard]] size_t fingerprint() const {
     return c10::get_hash(detail::as_device_optimizer(step.optimizer())->fingerprint(),
-                         step.model().is_training());
+                         layout_of(step.model()));
   }
 
   StepResult warm_up(const Tensors& given) {
@@ -74,6 +88,8 @@ struct CompiledStep::State {
 
   void record() {
     const int64_t steps = step.steps();
+    step.hardware().synchronize();
+    step.hardware().clear_cache();  // A graph cannot use the blocks that the warm-up left there.
     try {
       const auto capture = side ? detail::capture_gpu_graph : emulated_capture();
       aside([&] {
@@ -91,12 +107,17 @@ struct CompiledStep::State {
   }
 
   StepResult run(const Tensors& given) {
-    if (!usable || step.options().accumulation_steps > 1) return eager(given);
+    if (!usable) return eager(given);
+    if (const std::string obstacle = obstacle_for(step); !obstacle.empty()) {
+      report = {false, obstacle};
+      replay = nullptr;
+      warm_steps = 0;
+      return eager(given);
+    }
     if (warm_steps > 0 && fingerprint() != recorded_for) {
       replay = nullptr;
       warm_steps = 0;
-      report = {false,
-                "the optimizer or the model's mode changed, so the step is warming up again"};
+      report = {false, "the optimizer or the model changed, so the step is warming up again"};
     }
     const bool same = detail::same_shapes(given, inputs);
     if (!replay && (!same || warm_steps < kWarmupSteps)) return warm_up(given);
@@ -114,7 +135,7 @@ struct CompiledStep::State {
   TrainStep& step;
   TensorFunction compute_loss;
   CompileReport report = {};
-  bool usable = false;
+  bool usable = true;  // until a recording fails
   std::optional<detail::SideStream> side = {};
   int warm_steps = 0;
   size_t recorded_for = 0;
@@ -126,10 +147,9 @@ struct CompiledStep::State {
 CompiledStep::CompiledStep(TrainStep& step, TensorFunction compute_loss)
     : state_(std::make_unique<State>(State{step, std::move(compute_loss)})) {
   const std::string obstacle = obstacle_for(step);
-  state_->usable = obstacle.empty();
-  state_->report.reason = state_->usable ? "the step is warming up" : obstacle;
+  state_->report.reason = obstacle.empty() ? "the step is warming up" : obstacle;
   const c10::Device device = step.hardware().device();
-  if (state_->usable && device.is_cuda()) state_->side.emplace(device);
+  if (device.is_cuda()) state_->side.emplace(device);
 }
 
 CompiledStep::CompiledStep(CompiledStep&&) noexcept = default;
@@ -138,6 +158,9 @@ CompiledStep::~CompiledStep() = default;
 StepResult CompiledStep::operator()(const Tensors& inputs) {
   for (const at::Tensor& input : inputs) {
     TORCH_CHECK(input.defined(), "CompiledStep: an input is undefined");
+    TORCH_CHECK(!input.requires_grad(),
+                "CompiledStep: an input needs a gradient, which a graph "
+                "cannot give it; compute it within the function");
     // A graph would keep the value that a CPU scalar had when it was recorded.
     TORCH_CHECK(input.device() == state_->step.hardware().device(), "CompiledStep: an input is on ",
                 input.device(), "; pass it through prepare_data");

@@ -23,9 +23,7 @@ struct Measured {
 Measured measure(TrainStep& step, const std::function<at::Tensor()>& compute_loss) {
   const HardwareManager& hardware = step.hardware();
   Measured measured;
-  const uint64_t before = hardware.memory_stats().allocated;
-  detail::rehearse(step, [&] {
-    const uint64_t copies = std::max(hardware.memory_stats().allocated, before) - before;
+  detail::rehearse(step, [&](uint64_t copies) {
     auto* const outer = detail::exchange_path_log(&measured.paths);
     const auto stop = c10::make_scope_exit([&] { detail::exchange_path_log(outer); });
     hardware.reset_peak_memory();

@@ -8,14 +8,23 @@
 
 namespace hearth::detail {
 
-/// Calls `trial` with the step cut off from other ranks, and then restores everything.
-inline void rehearse(TrainStep& step, const std::function<void()>& trial) {
+/// Calls `trial` with the step cut off from other ranks and from a validator, and then restores
+/// everything. It is told the bytes that the copies for that take on the device.
+inline void rehearse(TrainStep& step, const std::function<void(uint64_t)>& trial) {
+  const uint64_t before = step.hardware().memory_stats().allocated;
   TrainingState(step).preserve([&] {
     Replicas* const replicas = std::exchange(StepAccess::replicas(step), nullptr);
-    const auto reconnect = c10::make_scope_exit([&] { StepAccess::replicas(step) = replicas; });
+    const auto observer = std::exchange(StepAccess::observer(step), nullptr);
+    const int64_t window = step.options().accumulation_steps;
+    const auto reconnect = c10::make_scope_exit([&] {
+      StepAccess::replicas(step) = replicas;
+      StepAccess::observer(step) = observer;
+      StepAccess::drop_window(step);
+      step.set_accumulation_steps(window);
+    });
     // A high scale would skip the first steps, and with them the optimizer's work and state.
     step.scaler().set_state({.scale = step.scaler().options().min_scale});
-    trial();
+    trial(std::max(step.hardware().memory_stats().allocated, before) - before);
   });
 }
 

@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <hearth/device/log.hpp>
 #include <hearth/train/schedule.hpp>
 #include <torch/optim/optimizer.h>
 
@@ -21,6 +22,22 @@ WarmupCosine::WarmupCosine(torch::optim::Optimizer& optimizer, const WarmupCosin
   update();
 }
 
+WarmupCosine::~WarmupCosine() {
+  try {
+    factor_.fill_(1);                  // A fused optimizer keeps this tensor.
+  } catch (const c10::Error& error) {  // The GPU's runtime may have shut down first.
+    detail::log(LogLevel::Debug, error.what());
+  }
+}
+
+std::vector<double> WarmupCosine::peaks() const {
+  std::vector<double> all =
+      detail::as_device_optimizer(optimizer_) != nullptr ? std::vector<double>() : peaks_;
+  const auto& groups = optimizer_.param_groups();
+  while (all.size() < groups.size()) all.push_back(groups[all.size()].options().get_lr());
+  return all;
+}
+
 void WarmupCosine::step(const at::Tensor& overflow) {
   steps_.add_(1);
   if (overflow.defined()) steps_.sub_(overflow.to(steps_));
@@ -37,18 +54,19 @@ void WarmupCosine::update() {
   at::minimum_out(factor_, cosine, (step + 1).div_(warmup + 1));
 
   auto& groups = optimizer_.param_groups();
-  while (peaks_.size() < groups.size()) peaks_.push_back(groups[peaks_.size()].options().get_lr());
+  peaks_ = peaks();
   if (detail::as_device_optimizer(optimizer_) != nullptr) return;
   for (size_t i = 0; i < groups.size(); ++i) groups[i].options().set_lr(learning_rate(i));
 }
 
 double WarmupCosine::learning_rate(size_t group) const {
-  TORCH_CHECK(group < peaks_.size(), "WarmupCosine: there is no parameter group ", group);
-  return peaks_[group] * factor_.item<double>();
+  TORCH_CHECK(group < optimizer_.param_groups().size(),
+              "WarmupCosine: there is no parameter group ", group);
+  return peaks()[group] * factor_.item<double>();
 }
 
 TensorMap WarmupCosine::state_dict() const {
-  return {{"steps", steps_}, {"peaks", at::tensor(peaks_, at::kDouble)}};
+  return {{"steps", steps_}, {"peaks", at::tensor(peaks(), at::kDouble)}};
 }
 
 void WarmupCosine::load_state_dict(const TensorMap& state) {

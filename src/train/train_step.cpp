@@ -58,15 +58,19 @@ StepResult TrainStep::train(const std::function<at::Tensor()>& compute_loss, dou
   const auto totals = last ? start_totals({weight_ + weight, true}) : nullptr;
   at::Tensor loss;
   if (weight > 0) {
+    auto on_error = c10::make_scope_exit([&] {
+      if (last && replicas_ != nullptr) replicas_->ranks().fall_out_of_step();
+    });
     const AutocastGuard autocast = hardware_.autocast();
     loss = compute_loss();
     detail::check_loss(loss);
+    on_error.release();
   }
 
   auto drop = c10::make_scope_exit([&] { drop_window(); });
   StepResult result;
   if (last) {
-    result = end_window(loss, weight, totals().mean_weight);
+    result = end_window(loss, weight, totals());
   } else {
     // Assume a window of weights like the first, which keeps fp16 gradients in their usual range.
     if (assumed_total_ == 0) {
@@ -89,7 +93,7 @@ StepResult TrainStep::flush() {
     if (calls_ == 0 && totals.mean_weight == 0 && !more) break;
     if (calls_ == 0) drop_window();
     const auto drop = c10::make_scope_exit([&] { drop_window(); });
-    result = end_window({}, 0, totals.mean_weight);
+    result = end_window({}, 0, totals);
   }
   return result;
 }
@@ -110,8 +114,12 @@ at::Tensor TrainStep::share_of(const at::Tensor& loss, double share) {
   return share == 1 ? scaled : scaled * share;
 }
 
-StepResult TrainStep::end_window(const at::Tensor& loss, double weight, double total) {
-  if (total == 0) return {};
+StepResult TrainStep::end_window(const at::Tensor& loss, double weight, Totals totals) {
+  const double total = totals.mean_weight;
+  if (total == 0) {
+    steps_ += static_cast<int64_t>(totals.more);  // The data position moves on all the same.
+    return {};
+  }
   if (assumed_total_ != 0 && assumed_total_ != total) {
     detail::Gradients(optimizer_).multiply(assumed_total_ / total);
   }
@@ -121,13 +129,14 @@ StepResult TrainStep::end_window(const at::Tensor& loss, double weight, double t
   } else if (share.defined()) {
     detail::backward(share);
   }
-  return apply_gradients();
+  return apply_gradients(loss);
 }
 
-StepResult TrainStep::apply_gradients() {
+StepResult TrainStep::apply_gradients(const at::Tensor& loss) {
   StepResult result{.window_ended = true};
   const detail::Gradients gradients(optimizer_);
   scaler_.unscale(optimizer_);
+  if (observer_) observer_(loss);
   if (options_.clip_norm > 0) result.grad_norm = gradients.clip(options_.clip_norm);
 
   if (scaler_.is_enabled()) {

@@ -33,6 +33,8 @@ TensorMap random_states(detail::Ranks* ranks) {
   for (const c10::Device device : devices) {
     if (!device.is_cpu() && !alike) continue;
     const at::Tensor own = detail::state_of(detail::default_generator(device));
+    // As `load` will. It reseeds cuDNN's RNN dropout, whose own state cannot be saved.
+    detail::set_state(detail::default_generator(device), own);
     int rank = 0;
     for (const std::string& bytes : gather(ranks, std::string(detail::bytes_of(own)))) {
       states[random_key(device, rank++)] = detail::tensor_of(bytes);

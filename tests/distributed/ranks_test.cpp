@@ -2,7 +2,7 @@
 #include <hearth/distributed/ddp.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <hearth/train/batch_size.hpp>
-#include <hearth/train/sampler.hpp>
+#include <hearth/train/sharded_sampler.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim/sgd.h>
@@ -68,8 +68,9 @@ TEST_F(Ranks, StartAlikeAndReduceMetrics) {
 TEST_F(Ranks, EqualOneProcessOnUnevenSharesWithAccumulationAndUnusedParameters) {
   TrainStep step(hw, ddp, optimizer, {.clip_norm = 1, .accumulation_steps = 2});
   TrainStep twin_step(hw, twin, twin_optimizer, {.clip_norm = 1});
-  const ShardedSampler whole(15, {.batch_size = 7});  // The last batch leaves ranks with nothing.
-  const ShardedSampler shard(15, {.batch_size = 7, .rank = rank, .world_size = size});
+  const ShardedSampler whole(
+      15, {.global_batch_size = 7});  // The last batch leaves ranks with nothing.
+  const ShardedSampler shard(15, {.global_batch_size = 7, .rank = rank, .world_size = size});
   const auto exchanges = [&] { return size > 1 ? group.native()->getSequenceNumberForGroup() : 0; };
   for (int64_t i = 0; i < 7; ++i) {
     const uint64_t before = exchanges();
@@ -99,8 +100,7 @@ TEST_F(Ranks, WithThreeAndFourBatchesFinishTogether) {
         for (int i = first; i < std::min<int64_t>(first + window, batches_of(r)); ++i)
           samples.push_back(10 * r + i);
       }
-      twin_step([&] { return twin.loss(at::tensor(samples)); },
-                static_cast<double>(samples.size()));
+      if (!samples.empty()) twin_step([&] { return twin.loss(at::tensor(samples)); });
     }
     EXPECT_EQ(step.steps(), twin_step.steps());
     EXPECT_TRUE(close(model.weights(), twin.weights()));
@@ -130,6 +130,16 @@ TEST_F(Ranks, AgreeOnTheSmallestBatchAndThenTrain) {
   step([&] { return model.loss(at::tensor({rank + 1})); });
   TrainStep(hw, twin, twin_optimizer)([&] { return twin.loss(at::arange(1, size + 1)); });
   EXPECT_TRUE(close(model.weights(), twin.weights()));
+}
+
+TEST_F(Ranks, CountAnEmptyStepAndRefuseToGoOnAfterAnError) {
+  TrainStep step(hw, ddp, optimizer);
+  const auto fails = []() -> Tensor { throw std::out_of_range("a bad batch"); };
+  EXPECT_FALSE(step(fails, 0).stepped());
+  EXPECT_EQ(step.steps(), 1);
+  EXPECT_THROW(step(fails), std::out_of_range);
+  EXPECT_THAT(error_of([&] { group.barrier(); }),
+              HasSubstr(size > 1 ? "out of step" : "nothing was thrown"));
 }
 
 TEST_F(Ranks, AverageSparseGradients) {

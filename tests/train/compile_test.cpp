@@ -35,8 +35,7 @@ TEST(CompiledStep, EqualsTheOrdinaryStepThroughOtherShapesAndAReload) {
       if (i != 7) continue;
       run.state.save(folder.path() / "run");
       run.state.load(folder.path() / "run");
-      // New addresses, as a GPU's graph would have to notice.
-      run.model.linear->weight.set_data(run.model.linear->weight.detach().clone());
+      run.model.norm->eval();
     }
     EXPECT_EQ(run.step.steps(), 14);
     return at::cat({at::stack(losses), run.weights()});
@@ -53,6 +52,7 @@ TEST(CompiledStep, SaysWhyItDoesNotApplyAndStillTrains) {
   const Graphs graphs;
   CompiledStep compiled = compile_model(plain.step, loss);
   EXPECT_TRUE(compiled({}).stepped());
+  EXPECT_ERROR(compiled({plain.model.linear->bias}), "needs a gradient");
   EXPECT_THAT(compiled.report().reason, HasSubstr("use FusedAdam"));
 }
 

@@ -126,7 +126,7 @@ std::pair<Tensor, int> scaled_run() {
     for (int i = 0; i < 8; ++i) step([&] { return w.square().sum() * (i % 2 == 0 ? NAN : 1); });
     reads = Reads::count;
   }
-  EXPECT_EQ(step.schedule().steps(), 4);
+  EXPECT_EQ(step.schedule().position(), 4);
   EXPECT_EQ(step.scaler().get_scale(), 4);
   return {w, reads};
 }
@@ -137,6 +137,21 @@ TEST(FusedAdam, SkipsAndFollowsTheScheduleWithoutReadingTheDevice) {
   EXPECT_TRUE(close(fused, plain, 1e-6));
   EXPECT_EQ(fused_reads, 0);
   EXPECT_GE(plain_reads, 8);
+}
+
+TEST(WarmupCosine, FollowsAFusedOptimizersRateAndLetsGoOfIt) {
+  const Tensor w = at::zeros({1}).requires_grad_();
+  FusedAdam optimizer({w}, 2.0);
+  {
+    WarmupCosine schedule(optimizer, {.total_steps = 1});
+    optimizer.param_groups()[0].options().set_lr(3);
+    EXPECT_EQ(schedule.learning_rate(), 3);
+    schedule.step();
+    EXPECT_EQ(schedule.learning_rate(), 0);
+  }
+  w.sum().backward();
+  optimizer.step();
+  EXPECT_NEAR(w.item<double>(), -3, 1e-5);
 }
 
 TEST(WarmupCosine, RisesFallsAndStays) {

@@ -1,5 +1,5 @@
 #include <hearth/train/loading.hpp>
-#include <hearth/train/sampler.hpp>
+#include <hearth/train/sharded_sampler.hpp>
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/map.h>
 #include <torch/data/datasets/tensor.h>
@@ -79,24 +79,24 @@ Tensor global_batch(int64_t samples, ShardedSamplerOptions options, int64_t step
 
 TEST(ShardedSampler, CoversEachEpochOnceOnAnyNumberOfRanks) {
   for (const int64_t samples : {1, 2, 17, 64, 1001}) {
-    const ShardedSampler one(samples, {.batch_size = 8, .seed = 3});
+    const ShardedSampler one(samples, {.global_batch_size = 8, .seed = 3});
     std::array<std::vector<Tensor>, 2> epochs;
     for (int64_t step = 0; step < 2 * one.steps_per_epoch(); ++step) {
       const Tensor batch = one.indices(step);
       epochs.at(step / one.steps_per_epoch()).push_back(batch);
-      EXPECT_TRUE(
-          global_batch(samples, {.batch_size = 8, .seed = 3, .world_size = 3}, step).equal(batch));
+      EXPECT_TRUE(global_batch(samples, {.global_batch_size = 8, .seed = 3, .world_size = 3}, step)
+                      .equal(batch));
     }
     for (const auto& epoch : epochs) EXPECT_TRUE(at::cat(epoch).msort().equal(at::arange(samples)));
     EXPECT_TRUE(samples < 17 || !at::cat(epochs[0]).equal(at::cat(epochs[1])));
   }
-  const ShardedSampler plain(10, {.batch_size = 4, .shuffle = false, .drop_last = true});
+  const ShardedSampler plain(10, {.global_batch_size = 4, .shuffle = false, .drop_last = true});
   EXPECT_TRUE(plain.indices(3).equal(at::arange(4, 8)));
-  EXPECT_ERROR(ShardedSampler(3, {.batch_size = 4, .drop_last = true}), "leaves no batch");
+  EXPECT_ERROR(ShardedSampler(3, {.global_batch_size = 4, .drop_last = true}), "leaves no batch");
 }
 
 TEST(ShardedSampler, KeepsTheOrderThatStoredRunsDependOn) {
-  const Tensor batch = ShardedSampler(1000, {.batch_size = 4, .seed = 5}).indices(300);
+  const Tensor batch = ShardedSampler(1000, {.global_batch_size = 4, .seed = 5}).indices(300);
   EXPECT_EQ(c10::str(at::IntArrayRef(batch.data_ptr<int64_t>(), 4)), "[258, 307, 640, 439]");
 }
 

@@ -140,7 +140,7 @@ TEST(TrainingState, OpensFormatVersion1) {
   SmallRun run(9);
   run.state.load("tests/stored/checkpoint-v1.safetensors");
   EXPECT_EQ(run.step.steps(), 3);
-  EXPECT_EQ(run.step.schedule().steps(), 3);
+  EXPECT_EQ(run.step.schedule().position(), 3);
   EXPECT_EQ(run.optimizer.state().size(), 4);
   EXPECT_EQ(run.model.norm->num_batches_tracked.item<int>(), 3);
   if (!test_device().is_cpu()) return;

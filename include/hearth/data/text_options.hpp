@@ -10,4 +10,12 @@ enum class DecimalMark : std::uint8_t {
   Comma,
 };
 
+/// Of dates such as 03/04/24. A year of four digits in front, or a month's name, needs none.
+enum class DateOrder : std::uint8_t {
+  Auto,  ///< The one order in which all the file's dates exist. If several do, that is an error.
+  DayFirst,
+  MonthFirst,
+  YearFirst,
+};
+
 }  // namespace hearth::data

@@ -71,6 +71,7 @@ class HEARTH_API ProcessGroup final : public detail::Ranks {
 
   std::vector<std::string> gather(const std::string& bytes) override;
   std::function<void()> start_sum(const at::Tensor& values) override;
+  void fall_out_of_step() override;
 
   int rank_ = 0;
   int world_size_ = 1;

@@ -55,6 +55,7 @@ HEARTH_API BatchSizeResult find_batch_size(TrainStep& step,
                                            const BatchSizeOptions& options = {});
 
 /// The same for your own loop: `train(size)` takes one whole step, and `state` is what it changes.
+/// Ranks search at their own pace, so `train` must exchange nothing: call `loss.backward()`.
 HEARTH_API BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
                                            const std::function<void(int64_t)>& train,
                                            const BatchSizeOptions& options = {});

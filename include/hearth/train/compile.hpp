@@ -23,11 +23,12 @@ struct CompileReport {
 /// ordinary step. It records anew if the optimizer's options, its state or the model's mode change.
 class HEARTH_API CompiledStep {
  public:
+  /// The step must outlive this.
   CompiledStep(TrainStep& step, TensorFunction compute_loss);
   CompiledStep(CompiledStep&&) noexcept;
   ~CompiledStep();
 
-  /// `inputs` are on the step's device.
+  /// `inputs` are on the step's device, and need no gradient.
   StepResult operator()(const std::vector<at::Tensor>& inputs);
 
   /// As of the last call.

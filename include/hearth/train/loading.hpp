@@ -36,6 +36,7 @@ template <class Batch>
 class Prefetcher {
  public:
   /// `source` gives the next batch, or nothing at the end. It runs up to `depth` batches ahead.
+  /// The manager must outlive this.
   Prefetcher(const HardwareManager& hardware, std::function<std::optional<Batch>()> source,
              size_t depth = 2)
       : hardware_(hardware), loaded_(pinning(hardware.device(), std::move(source), depth), depth) {

@@ -15,10 +15,12 @@ struct WarmupCosineOptions {
 /// Step `s` of the warm-up, from 0, has (s + 1) / (warmup_steps + 1) of the peak.
 ///
 /// For `FusedAdam` and `FusedAdamW` it is computed on the device, and their options keep showing
-/// the peak. For other optimizers it sets the options. The optimizer must outlive it.
+/// the peak, which applies again once this is gone. For other optimizers it sets the options. The
+/// optimizer must outlive it.
 class HEARTH_API WarmupCosine {
  public:
   WarmupCosine(torch::optim::Optimizer& optimizer, const WarmupCosineOptions& options);
+  ~WarmupCosine();
   WarmupCosine(const WarmupCosine&) = delete;
   WarmupCosine& operator=(const WarmupCosine&) = delete;
 
@@ -27,7 +29,7 @@ class HEARTH_API WarmupCosine {
   void step(const at::Tensor& overflow = {});
 
   /// The steps taken and not skipped. Waits for the device.
-  [[nodiscard]] int64_t steps() const { return steps_.item<int64_t>(); }
+  [[nodiscard]] int64_t position() const { return steps_.item<int64_t>(); }
   /// The rate of the next step. Waits for the device.
   [[nodiscard]] double learning_rate(size_t group = 0) const;
 
@@ -36,10 +38,11 @@ class HEARTH_API WarmupCosine {
 
  private:
   void update();
+  [[nodiscard]] std::vector<double> peaks() const;
 
   torch::optim::Optimizer& optimizer_;
   WarmupCosineOptions options_;
-  std::vector<double> peaks_;
+  std::vector<double> peaks_;  // unless the options show them
   at::Tensor steps_;
   at::Tensor factor_;
 };

@@ -62,7 +62,7 @@ class HEARTH_API TrainStep {
   ///
   /// `weight` is this call's share of its window: pass the number of samples where micro-batches
   /// differ in size. With 0, `compute_loss` is not called. If backward or the optimizer throws, the
-  /// window's gradients are dropped.
+  /// window's gradients are dropped. With several ranks, an exception on one ends the job.
   template <std::invocable F>
   StepResult operator()(F&& compute_loss, double weight = 1.0) {
     return train([&]() -> at::Tensor { return std::invoke(compute_loss); }, weight);
@@ -77,7 +77,7 @@ class HEARTH_API TrainStep {
 
   /// Calls so far in the open window.
   [[nodiscard]] int64_t pending() const { return calls_; }
-  /// Windows that have ended, skipped ones included. `TrainingState` saves and restores it.
+  /// Windows that have ended, even skipped or empty. `TrainingState` saves and restores it.
   [[nodiscard]] int64_t steps() const { return steps_; }
 
   [[nodiscard]] HardwareManager& hardware() const { return hardware_; }
@@ -100,8 +100,8 @@ class HEARTH_API TrainStep {
   StepResult train(const std::function<at::Tensor()>& compute_loss, double weight);
   [[nodiscard]] std::function<Totals()> start_totals(Totals own) const;
   [[nodiscard]] at::Tensor share_of(const at::Tensor& loss, double share);
-  StepResult end_window(const at::Tensor& loss, double weight, double total);
-  StepResult apply_gradients();
+  StepResult end_window(const at::Tensor& loss, double weight, Totals totals);
+  StepResult apply_gradients(const at::Tensor& loss);
   void check_progress();
   void drop_window();
 
@@ -112,6 +112,7 @@ class HEARTH_API TrainStep {
   TrainStepOptions options_;
   GradScaler scaler_;
   std::optional<WarmupCosine> schedule_;
+  std::function<void(const at::Tensor& loss)> observer_;  // of the unscaled gradients
   detail::Streak skipped_;
   int64_t steps_ = 0;
   int64_t calls_ = 0;

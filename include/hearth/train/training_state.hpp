@@ -60,10 +60,9 @@ class HEARTH_API TrainingState {
   /// threw. Meanwhile it keeps a copy of them in main memory.
   void preserve(const std::function<void()>& trial);
 
-  /// Null for a single process.
-  [[nodiscard]] detail::Ranks* ranks() const { return ranks_; }
-
  private:
+  friend struct detail::StepAccess;
+
   struct Part {
     std::string name;
     std::function<TensorMap()> save;

@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "ops/checkpoint/replay.hpp"
+#include "ops/dispatch.hpp"
 #include "ops/random_state.hpp"
 
 namespace hearth::detail {
@@ -178,6 +179,10 @@ std::vector<c10::Device> devices_for(const Tensors& inputs) {
       devices.push_back(input.device());
     }
   }
+  for (const c10::Device device : devices) {
+    TORCH_CHECK(!is_capturing(device),
+                "checkpoint: its random state cannot be replayed within a graph");
+  }
   return devices;
 }
 
@@ -199,7 +204,8 @@ Recording::Recording(Tensors inputs, const std::optional<Tensors>& buffers)
   }
   if (!buffers) state_->watch = std::make_unique<WriteWatch>(call.written);
   call.conditions.cache_casts = false;
-  at::autocast::set_autocast_cache_enabled(false);
+  // Setting a generator also reseeds cuDNN's RNN dropout, so forward must do it as backward will.
+  call.conditions.apply();
 }
 
 Recording::~Recording() { at::autocast::set_autocast_cache_enabled(state_->cached_casts); }

@@ -27,6 +27,9 @@ class HEARTH_API Ranks {
 
   /// Starts to add up a CPU tensor over the ranks, in place. The result waits for that.
   virtual std::function<void()> start_sum(const at::Tensor& values) = 0;
+
+  /// This rank has left an exchange half done, so all its later ones must throw.
+  virtual void fall_out_of_step() = 0;
 };
 
 /// One model, with a copy on each rank.

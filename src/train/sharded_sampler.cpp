@@ -1,5 +1,5 @@
 #include <ATen/ops/empty.h>
-#include <hearth/train/sampler.hpp>
+#include <hearth/train/sharded_sampler.hpp>
 
 #include <bit>
 
@@ -31,25 +31,26 @@ uint64_t permuted(uint64_t index, uint64_t count, uint64_t key) {
 
 ShardedSampler::ShardedSampler(int64_t samples, const ShardedSamplerOptions& options)
     : samples_(samples), options_(options) {
-  TORCH_CHECK(samples >= 1 && options.batch_size >= 1, "ShardedSampler: there are ", samples,
-              " samples and batch_size is ", options.batch_size, "; expected at least 1 each");
+  TORCH_CHECK(samples >= 1 && options.global_batch_size >= 1, "ShardedSampler: there are ", samples,
+              " samples and global_batch_size is ", options.global_batch_size,
+              "; expected at least 1 each");
   TORCH_CHECK(options.rank >= 0 && options.rank < options.world_size, "ShardedSampler: rank is ",
               options.rank, "; expected 0 or more, and less than the world_size of ",
               options.world_size);
   TORCH_CHECK(steps_per_epoch() > 0, "ShardedSampler: drop_last leaves no batch of ",
-              options.batch_size, " in ", samples, " samples");
+              options.global_batch_size, " in ", samples, " samples");
 }
 
 int64_t ShardedSampler::steps_per_epoch() const {
-  const bool short_batch = !options_.drop_last && samples_ % options_.batch_size != 0;
-  return samples_ / options_.batch_size + static_cast<int64_t>(short_batch);
+  const bool short_batch = !options_.drop_last && samples_ % options_.global_batch_size != 0;
+  return samples_ / options_.global_batch_size + static_cast<int64_t>(short_batch);
 }
 
 at::Tensor ShardedSampler::indices(int64_t step) const {
   TORCH_CHECK(step >= 0, "ShardedSampler: step is ", step, "; expected 0 or more");
   const uint64_t key = mix(mix(options_.seed) + step / steps_per_epoch());
-  const int64_t start = step % steps_per_epoch() * options_.batch_size;
-  const int64_t size = std::min(options_.batch_size, samples_ - start);
+  const int64_t start = step % steps_per_epoch() * options_.global_batch_size;
+  const int64_t size = std::min(options_.global_batch_size, samples_ - start);
   const auto boundary = [&](int64_t rank) {
     return start + rank * (size / options_.world_size) + std::min(rank, size % options_.world_size);
   };

@@ -6,10 +6,10 @@
 namespace hearth {
 
 struct ShardedSamplerOptions {
-  int64_t batch_size = 1;  ///< Of all ranks together.
-  bool shuffle = true;     ///< Anew in each epoch.
-  uint64_t seed = 0;       ///< The same on all ranks.
-  bool drop_last = false;  ///< Leaves out an epoch's last batch if it is short.
+  int64_t global_batch_size = 1;  ///< Of all ranks together.
+  bool shuffle = true;            ///< Anew in each epoch.
+  uint64_t seed = 0;              ///< The same on all ranks.
+  bool drop_last = false;         ///< Leaves out an epoch's last batch if it is short.
   int rank = 0;
   int world_size = 1;
 };

@@ -1,0 +1,161 @@
+// Predicts each stock's next return from its own last returns and those of correlated stocks. It
+// shows GATConv with edge weights, and claims nothing about profit.
+#include <hearth/hearth.hpp>
+#include <nlohmann/json.hpp>
+
+#include "cli/data_flags.hpp"
+#include "cli/hardware_flags.hpp"
+#include "cli/program.hpp"
+#include "cli/progress.hpp"
+#include "stocks/panel.hpp"
+
+namespace {
+
+using example::Panel;
+using hearth::cli::fixed;
+
+constexpr int64_t kWindow = 5;
+constexpr int64_t kBatchDays = 32;
+
+struct Arguments {
+  hearth::HardwareConfig hardware;
+  std::optional<std::string> data;
+  hearth::data::MarketOptions market;
+  uint64_t seed = 0;
+  int64_t epochs = 20;
+  int64_t neighbours = 5;
+  bool json = false;
+};
+
+class Network : public torch::nn::Module {
+ public:
+  Network(const hearth::HardwareManager& hw, const Panel& panel,
+          const example::CorrelationGraph& graph)
+      : returns_(hw.prepare_data(panel.returns)),
+        known_(hw.prepare_data(panel.known)),
+        edge_index_(hw.prepare_data(graph.edge_index)),
+        edge_weight_(hw.prepare_data(graph.edge_weight)) {
+    head_->weight.data().mul_(0.1);  // It starts close to predicting no change.
+    head_->bias.data().zero_();
+  }
+
+  /// The mean squared error on these days, each predicted from the days before it.
+  at::Tensor loss(const at::Tensor& days) {
+    const at::Tensor x =
+        returns_.unfold(0, kWindow, 1).index({days - kWindow}).flatten(0, 1).clamp(-5, 5);
+    const at::Tensor heard = at::elu(
+        conv_(x, graph_for(days.numel()), at::Tensor(), edge_weight_.repeat({days.numel()})));
+    const at::Tensor guess = head_(hidden_(at::cat({heard.to(x.dtype()), x}, 1)).relu());
+    return error(guess.view({days.numel(), -1}), days);
+  }
+
+  [[nodiscard]] at::Tensor error(const at::Tensor& guess, const at::Tensor& days) const {
+    const at::Tensor known = known_.index({days});
+    return ((guess - returns_.index({days})).square() * known).sum() / known.sum().clamp_min(1);
+  }
+
+ private:
+  /// One copy of the graph for each day, planned once for each number of days.
+  const hearth::Graph& graph_for(int64_t days) {
+    if (!graphs_.contains(days)) {
+      const int64_t stocks = returns_.size(1);
+      const at::Tensor firsts = at::arange(days, edge_index_.options()).unsqueeze(1) * stocks;
+      graphs_.try_emplace(days, (edge_index_.unsqueeze(1) + firsts).flatten(1), days * stocks);
+    }
+    return graphs_.at(days);
+  }
+
+  at::Tensor returns_;
+  at::Tensor known_;
+  at::Tensor edge_index_;
+  at::Tensor edge_weight_;
+  std::map<int64_t, hearth::Graph> graphs_;
+  hearth::nn::GATConv conv_ = register_module(
+      "conv", hearth::nn::GATConv(hearth::nn::GATConvOptions(kWindow, 8).heads(4).dropout(0.1)));
+  torch::nn::Linear hidden_ = register_module("hidden", torch::nn::Linear(32 + kWindow, 32));
+  torch::nn::Linear head_ = register_module("head", torch::nn::Linear(32, 1));
+};
+
+Panel load(const Arguments& a) {
+  Panel panel(a.data ? hearth::data::read_bars(*a.data, a.market).series
+                     : example::generated_stocks());
+  TORCH_CHECK(panel.stocks() >= 2, a.data.value_or(""), ": ", panel.stocks(), " symbol(s) have ",
+              Panel::kFewestReturns, " returns in the training period; a graph needs at least 2");
+  if (!a.data) std::cerr << "No --data was given, so this trains on generated stocks.\n";
+  if (!panel.left_out.empty())
+    std::cerr << "Too little history, so left out: " << c10::Join(", ", panel.left_out) << '\n';
+  std::cerr << panel.stocks() << " stocks over " << panel.days() << " days\n";
+  return panel;
+}
+
+void train(const Arguments& a) {
+  const Panel panel = load(a);
+  const example::CorrelationGraph graph(panel, a.neighbours);
+  hearth::HardwareManager hw(a.hardware);
+  at::manual_seed(a.seed);
+  Network model(hw, panel, graph);
+  hw.prepare_model(model);
+  hearth::FusedAdamW optimizer(model.parameters(), 2e-3);
+  hearth::TrainStep step(hw, model, optimizer, {.clip_norm = 1});
+
+  const at::Tensor validation_days =
+      hw.prepare_data(at::arange(panel.validation_start, panel.test_start));
+  const at::Tensor test_days = hw.prepare_data(at::arange(panel.test_start, panel.days()));
+  const hearth::ShardedSampler sampler(panel.validation_start - kWindow,
+                                       {.global_batch_size = kBatchDays, .seed = a.seed});
+  double validation_loss = INFINITY;
+  double test_loss = NAN;
+  hearth::cli::ProgressBar bar("epoch", a.epochs);
+  for (int64_t epoch = 1; epoch <= a.epochs; ++epoch) {
+    model.train();
+    while (step.steps() < epoch * sampler.steps_per_epoch()) {
+      step([&] { return model.loss(hw.prepare_data(sampler.indices(step.steps()) + kWindow)); });
+    }
+    model.eval();
+    const torch::NoGradGuard no_grad;
+    const auto loss = model.loss(validation_days).item<double>();
+    if (loss < validation_loss) {  // The test days choose nothing.
+      validation_loss = loss;
+      test_loss = model.loss(test_days).item<double>();
+    }
+    bar.update(epoch, [&] { return "validation loss " + fixed(loss, 4); });
+  }
+  bar.finish();
+
+  const auto baseline_loss = model.error(at::zeros({}), test_days).item<double>();
+  (a.json ? std::cerr : std::cout)
+      << "Test loss " << fixed(test_loss, 4) << ", against " << fixed(baseline_loss, 4)
+      << " for predicting no change: " << (test_loss < baseline_loss ? "the model" : "no change")
+      << " is better.\n";
+  if (!a.json) return;
+  std::cout << nlohmann::ordered_json{{"test_loss", test_loss},
+                                      {"baseline_loss", baseline_loss},
+                                      {"validation_loss", validation_loss},
+                                      {"stocks", panel.stocks()},
+                                      {"edges", graph.edge_weight.numel()},
+                                      {"generated_data", !a.data}}
+            << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Arguments a;
+  return hearth::cli::run_program(
+      "train_stock_gnn", "Trains a graph attention network on correlated stocks.", argc, argv,
+      [&](CLI::App& app) {
+        const CLI::Range positive(int64_t{1}, int64_t{1'000'000});
+        app.add_option(
+            "--data", a.data,
+            "A folder with a file of bars for each stock; without it they are generated");
+        hearth::cli::add_decimal_mark_flag(app, a.market.decimal_mark);
+        hearth::cli::add_date_order_flag(app, a.market.date_order);
+        app.add_option("--seed", a.seed, "Of the weights and the batches");
+        app.add_option("--epochs", a.epochs, "The one with the lowest validation loss is tested")
+            ->check(positive);
+        app.add_option("--neighbours", a.neighbours, "Of each stock")->check(positive);
+        hearth::cli::add_hardware_flags(app, a.hardware);
+        app.add_flag("--json", a.json, "End with one JSON object on standard output");
+        app.callback([&] { train(a); });
+      });
+}
