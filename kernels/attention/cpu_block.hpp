@@ -183,13 +183,11 @@ HEARTH_INLINE void add_to_columns(const attention::Problem& p, const BlockShape&
   }
 }
 
-/// The scores of a block, with the bias. Entries that the mask drops become -inf.
+/// Adds the bias to the products of a block. Entries that the mask drops become -inf.
 template <class A>
-[[gnu::noinline]] void compute_scores(const attention::Problem& p, const QueryBlock& q,
-                                      const KeyBlock<A>& k, const BlockShape& shape,
-                                      const A* query_columns, A* scores) {
+[[gnu::noinline]] void finish_scores(const attention::Problem& p, const QueryBlock& q,
+                                     const KeyBlock<A>& k, const BlockShape& shape, A* scores) {
   constexpr int W = kLanes<A>;
-  multiply_into_square(p, shape, k.keys, query_columns, scores);
   for (const Rectangle& r : shape) {
     for (int i = r.left; p.bias.data != nullptr && i < min(r.right, q.count); ++i) {
       const A* bias = p.bias.row<A>(q.b, q.h, q.first + i) + k.first * p.bias_key_stride;
@@ -203,6 +201,14 @@ template <class A>
       }
     }
   }
+}
+
+template <class A>
+HEARTH_INLINE void compute_scores(const attention::Problem& p, const QueryBlock& q,
+                                  const KeyBlock<A>& k, const BlockShape& shape,
+                                  const A* query_columns, A* scores) {
+  multiply_into_square(p, shape, k.keys, query_columns, scores);
+  finish_scores(p, q, k, shape, scores);
 }
 
 /// The dropout factors of key `j` and the queries from `i`.

@@ -1,7 +1,7 @@
 // Forward on the CPU. A task is one block of queries of one head, and visits its listed key blocks.
 #pragma once
 
-#include "attention/cpu_block.hpp"
+#include "attention/cpu_layouts.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
@@ -14,18 +14,18 @@ template <class A>
 struct alignas(64) RunningSoftmax {
   A top[kBlock];
   A sum[kBlock];
+  A shrink[kBlock];  ///< What the last block's new maxima multiply the totals by.
 };
 
-/// Turns `scores` into exponentials, and rescales what is summed so far where a maximum rose.
+/// Turns `scores` into exponentials, and rescales their sums where a maximum rose.
 template <class A>
 [[gnu::noinline]] void advance_softmax(const attention::Problem& p, const QueryBlock& q,
                                        const KeyBlock<A>& k, const BlockShape& shape,
-                                       RunningSoftmax<A>& softmax, A* scores, A* totals) {
+                                       RunningSoftmax<A>& softmax, A* scores) {
   constexpr int W = kLanes<A>;
   using V = Vec<A>;
   const bool dropout = p.dropout.seed != nullptr;
   const auto keep_scale = static_cast<A>(p.dropout.scale);
-  const int64_t width = p.width;
   for (int i = 0; i < q.count; i += W) {
     const V old_top = load<W>(softmax.top + i);
     V top = old_top;
@@ -51,23 +51,23 @@ template <class A>
     const V shrink = exp(old_top - top);
     store(softmax.top + i, top);
     store(softmax.sum + i, load<W>(softmax.sum + i) * shrink + sum);
-    for (int64_t d = 0; d < width; ++d)
-      store(totals + d * kBlock + i, load<W>(totals + d * kBlock + i) * shrink);
+    store(softmax.shrink + i, shrink);
   }
 }
 
-template <class T>
+template <class T, class Layout>
 void attend_block(const attention::Problem& p, const attention::Forward& f, const QueryBlock& q,
                   Arena<Sum<T>> arena) {
   using A = Sum<T>;
   constexpr int W = kLanes<A>;
   const int64_t size = padded_width(p) * kBlock;
   A* scores = arena.take(kSquare);
-  A* query_columns = arena.take(size);
-  A* totals = arena.take(size);
+  const Layout layout{p, q, arena.take(size), arena.take(size)};
   A* rows = arena.take(2 * size);
-  load_query_rows<T>(p, p.q, q, static_cast<A>(p.scale), rows, query_columns);
-  fill_zeros(totals, size);
+  layout.load_queries(rows);
+  fill_zeros(layout.totals, size);
+  if constexpr (std::is_same_v<Layout, WidthInLanes<T>>)
+    fill_zeros(scores, kSquare);  // for the idle lanes
   RunningSoftmax<A> softmax{};
   for (A& top : softmax.top) top = kLowest<A>;
 
@@ -77,18 +77,17 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
   for (int64_t entry = lists.offsets[list]; entry < lists.offsets[list + 1]; ++entry) {
     k.template load<T>(p, q.b, q.h / p.group(), lists.blocks[entry], rows);
     const BlockShape shape(p.plan, lists.patterns[entry], k.count, q.count);
-    compute_scores(p, q, k, shape, query_columns, scores);
-    advance_softmax(p, q, k, shape, softmax, scores, totals);
-    add_to_columns(p, shape, k.values, scores, totals);
+    layout.multiply_keys(k, shape, scores);
+    finish_scores(p, q, k, shape, scores);
+    advance_softmax(p, q, k, shape, softmax, scores);
+    layout.scale_totals(softmax.shrink);
+    layout.add_values(k, shape, scores);
   }
 
-  for (int i = 0; i < q.count; i += W) {
-    const Vec<A> scale = reciprocal_or_zero(load<W>(softmax.sum + i));
-    store(softmax.sum + i, scale);
-    for (int64_t d = 0; d < p.width; ++d)
-      store(totals + d * kBlock + i, load<W>(totals + d * kBlock + i) * scale);
-  }
-  store_query_rows<T>(p, f.out, q, 1, rows, totals);
+  for (int i = 0; i < q.count; i += W)
+    store(softmax.sum + i, reciprocal_or_zero(load<W>(softmax.sum + i)));
+  layout.scale_totals(softmax.sum);
+  layout.store_totals(f.out, rows);
   A* stats = static_cast<A*>(f.stats) + 2 * p.query_index(q.b, q.h, q.first);
   for (int i = 0; i < q.count; ++i) {
     stats[2 * i] = softmax.top[i];
@@ -114,8 +113,13 @@ HEARTH_INLINE void for_each_query_block(const attention::Problem& p, const F& bo
 template <class T>
 void attention_forward(const attention::Problem& p, const attention::Forward& f) {
   for_each_query_block(p, [&](const QueryBlock& q, int thread) {
-    attend_block<T>(p, f, q,
-                    {static_cast<Sum<T>*>(f.scratch) + thread * forward_scratch_per_thread(p)});
+    const Arena<Sum<T>> arena{static_cast<Sum<T>*>(f.scratch) +
+                              thread * forward_scratch_per_thread(p)};
+    if (WidthInLanes<T>::suits(p, q)) {
+      attend_block<T, WidthInLanes<T>>(p, f, q, arena);
+    } else {
+      attend_block<T, QueriesInLanes<T>>(p, f, q, arena);
+    }
   });
 }
 

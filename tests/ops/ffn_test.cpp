@@ -117,7 +117,11 @@ TEST_P(Ffn, TheNormsMatchTheirDefinition) {
 }
 
 TEST(FfnOnTheCpu, RepeatsBitForBitOnAnyNumberOfThreads) {
-  const Case c(CaseLine::read("ffn").front(), at::kFloat);
+  const auto lines = CaseLine::read("ffn");
+  const auto takes_own_product = [](const CaseLine& line) { return line.count("tokens") == 521; };
+  const auto line = std::ranges::find_if(lines, takes_own_product);
+  ASSERT_TRUE(line != lines.end());
+  const Case c(*line, at::kFloat);
   const int threads = at::get_num_threads();
   at::set_num_threads(1);
   const auto alone = c.run(at::kCPU, at::kFloat, false);

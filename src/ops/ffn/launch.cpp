@@ -26,7 +26,8 @@ class Products {
                        w.size(0) % kernels::cpu::kProductColumns == 0 &&
                        w.size(1) % kernels::cpu::kProductColumns == 0;
     tile_ = small ? 384 : 2048;
-    if (small && a.x.numel() >= 64 * w.size(0)) multiply_ = launch.kernels().multiply;
+    // Forward transposes the weights for it, which too few tokens do not repay.
+    if (small && a.x.numel() >= 512 * w.size(0)) multiply_ = launch.kernels().multiply;
   }
 
   [[nodiscard]] int64_t tile(int64_t tokens) const { return std::min(tile_, tokens); }
@@ -113,13 +114,14 @@ class Ffn {
     });
   }
 
-  /// Adds to each defined gradient but that of x, which it writes.
+  /// Writes the defined gradients of x and the two weights, and adds to the others.
   void backward(const Tensor& grad_out, const Tensor& saved,
                 const std::vector<Tensor>& grads) const {
     const Tensor gate_up = saved.defined() ? Tensor() : products_.transposed(w_gate_up_);
     const Tensor own_pre = saved.defined() ? Tensor() : buffer(w_gate_up_.size(0));
     const Tensor grad_pre = buffer(w_gate_up_.size(0));
     const Tensor grad_n = norm_weight_.defined() ? buffer(x_.size(1)) : Tensor();
+    bool first = true;
     for_each_tile([&](const auto& of_all, const auto& of_tile) {
       const Tensor g = of_all(grad_out);
       const Tensor n = normalize(of_all(x_));
@@ -129,8 +131,9 @@ class Ffn {
       const Tensor g_pre = of_tile(grad_pre);
       products_.run(h, g, w_down_);
       launch_.kernels().ffn->gate(gate(pre, h, g_pre), launch_.stream());
-      if (grads[1].defined()) add_product(grads[1], g_pre.t(), n);
-      if (grads[2].defined()) add_product(grads[2], g.t(), h);
+      if (grads[1].defined()) add_product(grads[1], g_pre.t(), n, first);
+      if (grads[2].defined()) add_product(grads[2], g.t(), h, first);
+      first = false;
       if (grads[4].defined()) grads[4].add_(g_pre.sum(0, false, grads[4].scalar_type()));
       if (grads[5].defined()) grads[5].add_(g.sum(0, false, grads[5].scalar_type()));
       const Tensor skip = a_.residual ? g : Tensor();
@@ -181,9 +184,12 @@ class Ffn {
   }
 
   /// Half-precision tiles are summed in float32.
-  void add_product(const Tensor& total, const Tensor& a, const Tensor& b) const {
-    total.scalar_type() == a.scalar_type() ? products_.run(total, a, b, total)
-                                           : static_cast<void>(total.add_(a.mm(b)));
+  void add_product(const Tensor& total, const Tensor& a, const Tensor& b, bool first) const {
+    if (total.scalar_type() == a.scalar_type()) {
+      products_.run(total, a, b, first ? Tensor() : total);
+    } else {
+      first ? total.copy_(a.mm(b)) : total.add_(a.mm(b));
+    }
   }
 
   const FfnArguments& a_;
@@ -270,9 +276,10 @@ std::vector<Tensor> backward(const Tensor& grad_out, const OptionalTensor& pre, 
   for (size_t i = 1; i < shapes.size(); ++i) {
     // A GPU makes a weight's gradient in one product, which sums in float32 itself.
     const bool at_once = i <= 2 && is_gpu(x.device());
-    if (wanted.get(i))
-      grads[i] =
-          x.new_zeros_symint(shapes.at(i), at_once ? x.scalar_type() : sum_type(x.scalar_type()));
+    if (!wanted.get(i)) continue;
+    grads[i] = new_buffer(shapes.at(i),
+                          x.options().dtype(at_once ? x.scalar_type() : sum_type(x.scalar_type())));
+    if (i > 2 || !has_work(a)) grads[i].zero_();
   }
   if (has_work(a)) {
     std::vector<Tensor> rows = grads;

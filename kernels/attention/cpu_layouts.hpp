@@ -1,0 +1,111 @@
+// The two ways in which forward on the CPU holds a block's queries and their running totals.
+#pragma once
+
+#include "attention/cpu_block.hpp"
+
+namespace hearth::kernels::cpu::HEARTH_ISA {
+
+/// The usual layout of a block: queries and totals as [width][query].
+template <class T, class A = Sum<T>>
+struct QueriesInLanes {
+  HEARTH_INLINE void load_queries(A* spare) const {
+    load_query_rows<T>(p, p.q, q, static_cast<A>(p.scale), spare, queries);
+  }
+
+  HEARTH_INLINE void multiply_keys(const KeyBlock<A>& k, const BlockShape& shape, A* scores) const {
+    multiply_into_square(p, shape, k.keys, queries, scores);
+  }
+
+  HEARTH_INLINE void scale_totals(const A* factors) const {
+    constexpr int W = kLanes<A>;
+    A* const end = totals + p.width * kBlock;
+    for (int i = 0; i < q.count; i += W) {
+      const Vec<A> factor = load<W>(factors + i);
+      for (A* at = totals + i; at < end; at += kBlock) store(at, load<W>(at) * factor);
+    }
+  }
+
+  HEARTH_INLINE void add_values(const KeyBlock<A>& k, const BlockShape& shape,
+                                const A* scores) const {
+    add_to_columns(p, shape, k.values, scores, totals);
+  }
+
+  HEARTH_INLINE void store_totals(const attention::View& out, A* spare) const {
+    store_query_rows<T>(p, out, q, 1, spare, totals);
+  }
+
+  const attention::Problem& p;
+  const QueryBlock& q;
+  A* queries;
+  A* totals;
+};
+
+/// For a few queries, as in decoding, which would leave most lanes idle: [query][width].
+template <class T, class A = Sum<T>>
+struct WidthInLanes {
+  static constexpr int W = kLanes<A>;
+
+  HEARTH_INLINE static bool suits(const attention::Problem& p, const QueryBlock& q) {
+    return q.count <= 8 && p.width % W == 0 && p.width >= 4 * q.count;
+  }
+
+  HEARTH_INLINE void load_queries(A* /*spare*/) const {
+    copy_rows(p.q.row<T>(q.b, q.h, q.first), p.q.row_stride, queries, p.width, q.count, p.width,
+              static_cast<A>(p.scale));
+  }
+
+  [[gnu::noinline]] void multiply_keys(const KeyBlock<A>& k, const BlockShape& shape,
+                                       A* scores) const {
+    constexpr int kKeys = 8;
+    const int64_t stride = padded_width(p);
+    const int64_t width = p.width;
+    for (const Rectangle& r : shape) {
+      for (int j = r.top; j < r.bottom; j += kKeys) {
+        const int last = min(kKeys, r.bottom - j) - 1;
+        for (int i = 0; i < q.count; ++i) {
+          Vec<A> sums[kKeys] = {};
+          for (int64_t d = 0; d < width; d += W) {
+            const Vec<A> query = load<W>(queries + i * width + d);
+#pragma GCC unroll 8
+            for (int n = 0; n < kKeys; ++n)
+              sums[n] += query * load<W>(k.keys + (j + min(n, last)) * stride + d);
+          }
+#pragma GCC unroll 8
+          for (int n = 0; n < kKeys; ++n) scores[(j + n) * kBlock + i] = sum_lanes(sums[n]);
+        }
+        // Their turn comes next, and the product will take them in an order that no prefetcher
+        // follows.
+        for (int64_t at = 0; at < (last + 1) * stride; at += 16)
+          prefetch(k.values + j * stride + at);
+      }
+    }
+  }
+
+  HEARTH_INLINE void scale_totals(const A* factors) const {
+    for (int i = 0; i < q.count; ++i) {
+      for (A* at = totals + i * p.width; at < totals + (i + 1) * p.width; at += W)
+        store(at, load<W>(at) * factors[i]);
+    }
+  }
+
+  HEARTH_INLINE void add_values(const KeyBlock<A>& k, const BlockShape& shape,
+                                const A* scores) const {
+    const int64_t stride = padded_width(p);
+    for (const Rectangle& r : shape) {
+      multiply<A>({q.count, p.width, r.bottom - r.top, scores + r.top * kBlock, 1, kBlock,
+                   k.values + r.top * stride, stride, totals, p.width, true});
+    }
+  }
+
+  HEARTH_INLINE void store_totals(const attention::View& out, A* /*spare*/) const {
+    copy_rows(totals, p.width, out.row<T>(q.b, q.h, q.first), out.row_stride, q.count, p.width,
+              A{1});
+  }
+
+  const attention::Problem& p;
+  const QueryBlock& q;
+  A* queries;
+  A* totals;
+};
+
+}  // namespace hearth::kernels::cpu::HEARTH_ISA
