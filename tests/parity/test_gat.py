@@ -127,9 +127,9 @@ def test_autocast_gathers_in_half_precision(device):
 def test_a_plan_that_does_not_fit_is_refused():
     plan, (x, source, target, _, _) = small_case(torch.float32)
     for broken, message in [
-        (plan[:-1], "the plan has 12 tensors"),
+        (plan[:-1], "the plan has 13 tensors"),
         ([plan[0].float(), *plan[1:]], "wrong type"),
-        ([*plan[:-1], plan[-1][:3]], "disagree"),
+        ([*plan[:-2], plan[-2][:3], plan[-1]], "disagree"),
         (ops.graph_plan(torch.zeros(2, 1, dtype=torch.long), 9, 4), "one row per source node"),
     ]:
         with pytest.raises(RuntimeError, match=message):

@@ -202,7 +202,8 @@ std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t key
   append_lists(plan, by_key);
   plan.push_back(tensor_of(patterns.both_ways, at::kLong));
   const auto kind = static_cast<int64_t>(kind_of(by_query, patterns, queries, keys));
-  plan.push_back(at::empty({rule.batch, rule.heads, queries, keys, kind, 0}, at::kLong));
+  plan.push_back(
+      at::empty({plan.back().size(0), rule.batch, rule.heads, queries, keys, kind, 0}, at::kLong));
   for (Tensor& tensor : plan) tensor = tensor.to(device);  // This waits, so any stream may use it.
   return plan;
 }
@@ -214,16 +215,17 @@ MaskPlan::MaskPlan(const ArgumentCheck& check, at::TensorList tensors) : tensors
   for (size_t i = 0; i <= kFacts; ++i) {
     check.placed("the plan", tensors[i]);
     const at::ScalarType type = i >= kBits || i % kArrays == Offsets ? at::kLong : at::kInt;
-    TORCH_CHECK(tensors[i].scalar_type() == type && tensors[i].dim() == (i == kFacts ? 6 : 1) &&
+    TORCH_CHECK(tensors[i].scalar_type() == type && tensors[i].dim() == (i == kFacts ? 7 : 1) &&
                     tensors[i].is_contiguous(),
                 check.op(), ": tensor ", i, " of the plan has the wrong type or layout", kAdvice);
   }
   for (const Side side : {ByQuery, ByKey}) {
     const c10::SymInt lists = batch() * heads() * blocks_in(side == ByQuery ? queries() : keys());
-    TORCH_CHECK(
-        get(side, Offsets).sym_size(0) == lists + 1 && get(side, Blocks).sym_size(0) == entries() &&
-            get(side, Patterns).sym_size(0) == entries() && bits().sym_size(0) % (2 * kBlock) == 0,
-        check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
+    TORCH_CHECK(get(side, Offsets).sym_size(0) == lists + 1 &&
+                    get(side, Blocks).sym_size(0) == entries() &&
+                    get(side, Patterns).sym_size(0) == entries() &&
+                    bits().sym_size(0) == tensors[kFacts].sym_size(0) && fact(5) == 0,
+                check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
   }
 }
 

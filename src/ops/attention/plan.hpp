@@ -46,11 +46,11 @@ class MaskPlan {
 
  private:
   static constexpr size_t kBits = size_t{2} * kArrays;
-  /// An empty tensor whose shape holds the facts above, so that reading them never waits on a
-  /// device.
+  /// An empty tensor whose shape holds the size of `bits` and the facts above, so that reading them
+  /// never waits on a device.
   static constexpr size_t kFacts = kBits + 1;
 
-  [[nodiscard]] c10::SymInt fact(int index) const { return tensors_[kFacts].sym_size(index); }
+  [[nodiscard]] c10::SymInt fact(int index) const { return tensors_[kFacts].sym_size(index + 1); }
 
   at::TensorList tensors_;
 };

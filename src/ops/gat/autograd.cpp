@@ -86,12 +86,10 @@ class GatFunction : public torch::autograd::Function<GatFunction> {
   }
 };
 
-std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& x, const Tensor& score_src,
-                                           const Tensor& score_dst, at::TensorList plan,
-                                           const OptionalTensor& edge_score,
-                                           const OptionalTensor& edge_weight, double negative_slope,
-                                           double dropout_p, const OptionalTensor& seed,
-                                           bool with_attention, int64_t path) {
+std::tuple<Tensor, Tensor, Tensor> with_autograd(
+    const Tensor& x, const Tensor& score_src, const Tensor& score_dst, at::TensorList plan,
+    const OptionalTensor& edge_score, const OptionalTensor& edge_weight, double negative_slope,
+    double dropout_p, const OptionalTensor& seed, bool with_attention, int64_t path) {
   const variable_list results =
       GatFunction::apply(x, score_src, score_dst, edge_score, edge_weight,
                          Constants{plan, negative_slope, dropout_p, seed, with_attention, path});
@@ -100,6 +98,6 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& x, const Tensor& score_
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(hearth, Autograd, m) { m.impl("_gat_forward", TORCH_FN(forward)); }
+TORCH_LIBRARY_IMPL(hearth, Autograd, m) { m.impl("_gat_forward", TORCH_FN(with_autograd)); }
 
 }  // namespace hearth::detail

@@ -42,6 +42,9 @@ std::vector<Tensor> assemble(const Grouping& by_target, const Grouping& by_sourc
   append_side(plan, by_target);
   append_side(plan, by_source);
   plan.push_back(source_position_of_edge.index_select(0, by_target.edge_ids));
+  // No other size tells how many pieces there are, so the shape of an empty tensor repeats that.
+  plan.push_back(plan[0].new_empty({plan[GraphPlan::PieceHubs].size(0),
+                                    plan[GraphPlan::kArrays + GraphPlan::PieceHubs].size(0), 0}));
   return plan;
 }
 
@@ -142,15 +145,17 @@ GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tenso
               " tensors, not ", kSize, kAdvice);
   for (size_t i = 0; i < kSize; ++i) {
     check.placed("the graph", tensors[i]);
-    const at::ScalarType type = i % kArrays == Neighbors ? at::kInt : at::kLong;
-    TORCH_CHECK(
-        tensors[i].scalar_type() == type && tensors[i].dim() == 1 && tensors[i].is_contiguous(),
-        check.op(), ": tensor ", i, " of the plan has the wrong type or layout", kAdvice);
+    const at::ScalarType type = i % kArrays == Neighbors && i + 1 < kSize ? at::kInt : at::kLong;
+    TORCH_CHECK(tensors[i].scalar_type() == type && tensors[i].dim() == (i + 1 == kSize ? 3 : 1) &&
+                    tensors[i].is_contiguous(),
+                check.op(), ": tensor ", i, " of the plan has the wrong type or layout", kAdvice);
   }
   for (const Side side : {ByTarget, BySource}) {
     const auto size = [&](Array array) { return get(side, array).sym_size(0); };
     TORCH_CHECK(size(Offsets) >= 1 && size(Neighbors) == edges() && size(EdgeIds) == edges() &&
-                    size(HubPieces) == size(HubRows) + 1 && size(PieceHubs) >= size(HubRows) * 2,
+                    size(HubPieces) == size(HubRows) + 1 &&
+                    size(PieceHubs) == tensors.back().sym_size(side) &&
+                    tensors.back().sym_size(2) == 0,
                 check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
   }
 }

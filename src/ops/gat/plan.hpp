@@ -19,7 +19,7 @@ class GraphPlan {
  public:
   enum Side : uint8_t { ByTarget, BySource };
   enum Array : uint8_t { Offsets, Neighbors, EdgeIds, HubRows, HubPieces, PieceHubs, kArrays };
-  static constexpr size_t kSize = 2 * kArrays + 1;
+  static constexpr size_t kSize = 2 * kArrays + 2;
 
   /// Checks the count, types, sizes and device, but not the contents.
   GraphPlan(const ArgumentCheck& check, at::TensorList tensors);
@@ -27,7 +27,7 @@ class GraphPlan {
   [[nodiscard]] const Tensor& get(Side side, Array array) const {
     return tensors_[static_cast<size_t>(side) * kArrays + array];
   }
-  [[nodiscard]] const Tensor& source_positions() const { return tensors_.back(); }
+  [[nodiscard]] const Tensor& source_positions() const { return tensors_[kSize - 2]; }
   [[nodiscard]] c10::SymInt rows(Side side) const { return get(side, Offsets).sym_size(0) - 1; }
   [[nodiscard]] c10::SymInt edges() const { return source_positions().sym_size(0); }
   [[nodiscard]] kernels::gat::Adjacency adjacency(Side side) const;
