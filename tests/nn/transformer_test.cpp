@@ -2,6 +2,7 @@
 #include <hearth/nn/pointwise_conv.hpp>
 #include <hearth/nn/transformer_block.hpp>
 #include <hearth/runtime/autocast.hpp>
+#include <torch/nn/modules/container/sequential.h>
 
 #include "support/paths.hpp"
 
@@ -70,6 +71,16 @@ TEST(TransformerBlock, DropsOnlyInTrainingAndClones) {
   EXPECT_TRUE(
       close(std::dynamic_pointer_cast<nn::TransformerBlockImpl>(make(0)->clone())->forward(x),
             expected, 0));
+}
+
+TEST(TransformerBlock, StandsInASequentialAndIsCloned) {
+  nn::TransformerBlock block(8, 2, 16);
+  nn::SparseAttention attention(8, 2);
+  nn::FusedFFN ffn(8, 16);
+  const torch::nn::Sequential all(block, attention, ffn);
+  const Tensor x = at::randn({2, 5, 8});
+  const auto copy = std::dynamic_pointer_cast<torch::nn::SequentialImpl>(all->clone());
+  EXPECT_TRUE(close(copy->forward(x), ffn(attention(block(x))), 0));
 }
 
 }  // namespace

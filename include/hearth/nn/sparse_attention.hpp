@@ -4,6 +4,8 @@
 #include <hearth/ops/attention.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <torch/nn/cloneable.h>
+#include <torch/nn/modules/common.h>
+#include <torch/nn/modules/container/any_value.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/pimpl.h>
 
@@ -84,6 +86,10 @@ class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl>,
   SparseAttentionOptions options;
   torch::nn::Linear in_proj{nullptr};
   torch::nn::Linear out_proj{nullptr};
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(AttentionMask())},
+                           {2, torch::nn::AnyValue(at::Tensor())})
 
  private:
   [[nodiscard]] int64_t head_size() const { return options.embed_dim() / options.heads(); }

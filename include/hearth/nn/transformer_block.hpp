@@ -70,6 +70,10 @@ class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
   SparseAttention attention{nullptr};
   FusedFFN ffn{nullptr};
 
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(AttentionMask())},
+                           {2, torch::nn::AnyValue(at::Tensor())})
+
  private:
   at::Tensor run(const at::Tensor& x, const AttentionMask& mask, const at::Tensor& bias) {
     const at::Tensor y =
