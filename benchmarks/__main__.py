@@ -10,10 +10,13 @@ import warnings
 SUITES = {
     "gat": ("gat", "named_shapes"),
     "gat-sweep": ("gat", "sweep"),
+    "dgl": ("gat_dgl", "run"),
     "attention": ("attention", "named_shapes"),
     "attention-sweep": ("attention", "sweep"),
     "ffn": ("ffn", "named_shapes"),
     "ffn-sweep": ("ffn", "sweep"),
+    "shapes": ("shapes", "run"),
+    "ten-times": ("shapes", "ten_times"),
     "lm-step": ("ffn", "training_step"),
     "shakespeare": ("ffn", "shakespeare"),
     "cora": ("cora", "run"),

@@ -116,11 +116,15 @@ COLUMNS = ("Graph", "Heads x width", "Hearth ms", "PyG eager", "PyG compiled", "
 AGGREGATION_COLUMNS = (*COLUMNS, "With dropout", "Against the floor", "Planning ms")
 
 
-def named_shapes(setup: Setup) -> None:
-    cases = [
+def named_cases(setup: Setup) -> list[tuple[Graph, int, int]]:
+    return [
         (make_graph(setup, 169_343, 2_300_000, power_law=True), 8, 16),
         (make_graph(setup, 20_000, 2_000_000, power_law=False), 4, 32),
     ]
+
+
+def named_shapes(setup: Setup) -> None:
+    cases = named_cases(setup)
     table = Table("GAT aggregation", *AGGREGATION_COLUMNS)
     for case in cases:
         aggregation(setup, *case, table)

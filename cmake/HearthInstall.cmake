@@ -11,4 +11,14 @@ install(EXPORT hearth NAMESPACE hearth:: FILE hearthTargets.cmake DESTINATION "$
 install(FILES "${PROJECT_BINARY_DIR}/hearthConfig.cmake" "${PROJECT_BINARY_DIR}/hearthConfigVersion.cmake"
               cmake/HearthTorch.cmake
         DESTINATION "${config_dir}")
-install(FILES LICENSE TYPE DOC)
+install(FILES LICENSE README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+
+if(PROJECT_IS_TOP_LEVEL)
+  # A binary works with one minor version of LibTorch, so the archive's name says which.
+  string(TOLOWER "torch${HEARTH_TORCH_VERSION}-gpu-${HEARTH_GPU_BACKEND}-${CMAKE_SYSTEM_NAME}" flavour)
+  string(REGEX REPLACE "gpu-none" "cpu" flavour "${flavour}")
+  string(REPLACE "gpu-" "" CPACK_SYSTEM_NAME "${flavour}-${CMAKE_SYSTEM_PROCESSOR}")
+  set(CPACK_GENERATOR TGZ)
+  include(CPack)
+endif()

@@ -40,7 +40,7 @@ endfunction()
 macro(_hearth_import_torch)
   set(_hearth_log_level "${CMAKE_MESSAGE_LOG_LEVEL}")
   set(CMAKE_MESSAGE_LOG_LEVEL ERROR)
-  find_package(Torch REQUIRED)
+  find_package(Torch REQUIRED GLOBAL) # A project that fetches Hearth links these targets too.
   set(CMAKE_MESSAGE_LOG_LEVEL "${_hearth_log_level}")
   set_target_properties(hearth::torch PROPERTIES INTERFACE_LINK_LIBRARIES torch)
   if(NOT HEARTH_TORCH_GPU STREQUAL "NONE")

@@ -25,6 +25,8 @@ hearth_add_library(hearth_ops ops
   ops/gat/plan.cpp
   ops/gat/projection.cpp)
 target_include_directories(hearth_ops PRIVATE ../kernels)
+# The norm has the FFN's private names, and GCC warns of the node's private types in an included file.
+set_property(SOURCE ops/ffn/norm.cpp ops/checkpoint/node.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Only these files differ between back ends, so one build's compiler cache serves the others.
 if(HEARTH_GPU_RUNTIME)
@@ -107,11 +109,8 @@ hearth_add_library(hearth hearth
   train/train_step.cpp
   train/training_state.cpp
   train/weights.cpp)
-# These files only steer LibTorch, so parsing and optimising its headers is most of what they cost.
+# These files only steer LibTorch, so optimising them further would only slow the build.
 target_compile_options(hearth PRIVATE $<$<CONFIG:Release>:-O1>)
-target_precompile_headers(hearth PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>)
-set_property(SOURCE device/gpu_runtime.cpp distributed/backends.cpp runtime/torch_gpu.cpp
-             PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
 target_link_libraries(hearth
   PUBLIC hearth_ops

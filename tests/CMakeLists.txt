@@ -41,6 +41,7 @@ hearth_add_test_objects(hearth_other_tests
   device/settings_test.cpp
   distributed/launch_test.cpp
   distributed/ranks_test.cpp
+  fuzz/cases_test.cpp
   nn/gat_conv_test.cpp
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp
@@ -56,6 +57,9 @@ hearth_add_test_objects(hearth_other_tests
   train/safetensors_test.cpp
   train/train_step_test.cpp
   train/training_state_test.cpp)
+
+hearth_add_test_objects(hearth_fuzzer_entry fuzz/fuzzer.cpp) # ./dev fuzz takes its flags.
+set_target_properties(hearth_fuzzer_entry PROPERTIES EXCLUDE_FROM_ALL ON)
 
 add_executable(hearth_tests)
 target_link_libraries(hearth_tests PRIVATE hearth_op_tests hearth_other_tests hearth_emulator "${ZSTD_LIBRARY}" ${CMAKE_DL_LIBS})
@@ -100,9 +104,16 @@ foreach(folder consumer distributed kernels parity programs)
     ENVIRONMENT "HEARTH_BUILD_DIR=${PROJECT_BINARY_DIR}" COST 100)
 endforeach()
 
+# Every snippet of the manual compiles.
+file(GLOB pages CONFIGURE_DEPENDS ../README.md ../docs/*.md)
+add_custom_command(OUTPUT snippets.cpp DEPENDS ../tools/doc_snippets.py ${pages} VERBATIM
+                   COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/tools/doc_snippets.py" snippets.cpp)
+hearth_add_test_objects(hearth_doc_snippets "${CMAKE_CURRENT_BINARY_DIR}/snippets.cpp")
+
 # Every public header compiles alone. This is slow, so ./dev release-check builds it.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include" ../include/*.hpp)
 add_library(hearth_header_check OBJECT EXCLUDE_FROM_ALL)
+target_compile_options(hearth_header_check PRIVATE -O0)
 target_link_libraries(hearth_header_check PRIVATE hearth::hearth)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT headers/${header}.cpp CONTENT "#include <${header}>\n")

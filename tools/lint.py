@@ -2,7 +2,6 @@
 
 import argparse
 import hashlib
-import json
 import os
 import shlex
 import subprocess
@@ -10,33 +9,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BUILD = ROOT / "build" / "cpu"
-CACHE = Path(os.environ["HEARTH_CACHE_DIR"]) / "lint"
+from tools.compile_flags import ROOT, compile_units, standard_library
 
-# Built by a project of its own, so it takes the flags of another program.
-BORROWED_FLAGS = {"tests/consumer/main.cpp": "examples/train_gat.cpp"}
+CACHE = Path(os.environ["HEARTH_CACHE_DIR"]) / "lint"
 
 
 def files(*patterns: str) -> list[str]:
     command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns]
     names = subprocess.check_output(command, text=True).splitlines()
     return [name for name in names if Path(name).exists()]
-
-
-def compile_commands() -> dict[str, list[str]]:
-    """Each source's compiler and flags. Of several builds of one file, the last is the widest."""
-    commands = {}
-    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        if Path(entry["file"]).is_relative_to(BUILD):
-            continue
-        words = shlex.split(entry["command"])
-        flags = words[: words.index("-o")]
-        if "-include" in flags:  # GCC's precompiled header
-            del flags[flags.index("-include") : flags.index("-include") + 2]
-        flags = [flag for flag in flags if not flag.startswith(("-Werror", "-fsanitize"))]
-        commands[str(Path(entry["file"]).relative_to(ROOT))] = flags
-    return commands | {name: commands[other] for name, other in BORROWED_FLAGS.items()}
 
 
 def fingerprint(source: str, command: list[str], salt: str) -> str:
@@ -75,30 +56,18 @@ def tidy(source: str, command: list[str], salt: str) -> bool:
     return done.returncode == 0
 
 
-def standard_library(compiler: str) -> list[str]:
-    """Points clang-tidy at the headers of the compiler that builds the project."""
-
-    def ask(flag: str) -> str:
-        return subprocess.check_output([compiler, flag], text=True).strip()
-
-    sysroot = ask("-print-sysroot")
-    gcc = Path(ask("-print-libgcc-file-name")).parent
-    return [f"--gcc-install-dir={gcc}", f"-idirafter{gcc}/include"] + (
-        [f"--sysroot={sysroot}"] if sysroot else []
-    )
-
-
 def tidy_all() -> bool:
     CACHE.mkdir(parents=True, exist_ok=True)
-    commands = compile_commands()
+    units = compile_units()
     sources = files("*.cpp", "*.cu")
-    if missing := set(sources) - set(commands):
+    if missing := set(sources) - set(units):
         print("clang-tidy: no target builds", *sorted(missing))
         return False
     salt = subprocess.check_output(["clang-tidy", "--version"], text=True).split("Host")[0]
     salt += "".join(Path(name).read_text() for name in (".clang-tidy", "environments/cpu.yml"))
     with ThreadPoolExecutor(int(os.environ["HEARTH_JOBS"])) as pool:
-        results = list(pool.map(lambda source: tidy(source, commands[source], salt), sources))
+        needed = dict.fromkeys(units[source] for source in sources)
+        results = list(pool.map(lambda unit: tidy(unit.file, list(unit.command), salt), needed))
     return all(results)
 
 

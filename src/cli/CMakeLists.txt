@@ -9,7 +9,7 @@ target_link_libraries(hearth_program INTERFACE hearth::hearth hearth::data CLI11
 
 add_executable(hearth_cli main.cpp data.cpp info.cpp bench/page.cpp bench/results.cpp bench/run.cpp
                workloads/kernels.cpp workloads/market.cpp workloads/models.cpp)
-target_precompile_headers(hearth_cli PRIVATE <torch/nn/module.h>)
+hearth_compile_by_folder(hearth_cli)
 set_target_properties(hearth_cli PROPERTIES OUTPUT_NAME hearth)
 target_compile_definitions(hearth_cli PRIVATE HEARTH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hearth_cli PRIVATE hearth_program)

@@ -115,7 +115,7 @@ TEST(Workloads, TftLearnsTheQuantilesAndWhichVariableMatters) {
   const at::NoGradGuard no_grad;
   const Tensor rows = market.test_stretches(tft.context(), Tft::kHorizon);
   const Tensor guess = tft.predict(rows);
-  const Tensor share_below = tft.truth(rows).lt(guess).to(at::kFloat).mean({0, 1});
+  const Tensor share_below = tft.truth(rows).lt(guess).to(at::kFloat).flatten(0, 1).mean(0);
   EXPECT_TRUE(close(share_below, at::tensor({0.1, 0.5, 0.9}), 0.08)) << share_below;
   EXPECT_NEAR(
       (guess.select(1, 0).select(1, 2) - guess.select(1, 0).select(1, 0)).mean().item<double>(),

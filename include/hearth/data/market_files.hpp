@@ -29,7 +29,7 @@ struct BarSeries {
 
 struct MarketData {
   std::vector<BarSeries> series = {};  ///< In the order of their symbols.
-  int64_t skipped_rows = 0;  ///< Those with a time but no price.
+  int64_t skipped_rows = 0;            ///< Those with a time but no price.
 };
 
 /// Reads a file, whose kind is told from its content, or a folder's .csv, .tsv, .dbn and .zst

@@ -40,7 +40,7 @@ class Tft final : public Workload {
 
   /// The mean weight of each past variable: the features, then the calendar.
   at::Tensor importance(const at::Tensor& rows) {
-    return past_->weights(past_->embed(observed(rows))).mean({0, 1});
+    return past_->weights(past_->embed(observed(rows))).flatten(0, 1).mean(0);
   }
 
   [[nodiscard]] at::Tensor truth(const at::Tensor& rows) const {

@@ -1,0 +1,53 @@
+// Every parser of Hearth's own, behind one call. Each must succeed or throw c10::Error.
+#pragma once
+
+#include <hearth/bench/performance_tracker.hpp>
+#include <hearth/data/graph_files.hpp>
+#include <hearth/data/market_files.hpp>
+#include <hearth/train/training_state.hpp>
+#include <torch/optim/sgd.h>
+
+#include "train/checkpoint_file.hpp"
+
+namespace hearth::testing {
+
+/// With the checksum made right, so that what comes after it is reached. The optimizer is left out,
+/// since its parser is LibTorch's.
+inline void load_checkpoint(const std::filesystem::path& file) {
+  TensorMap tensors = read_safetensors(file).tensors;
+  const at::Tensor weight = at::zeros({2}).requires_grad_();
+  torch::optim::SGD optimizer({weight}, 0.1);
+  WarmupCosine schedule(optimizer, {.total_steps = 5});
+  GradScaler scaler;
+  int64_t steps = 0;
+  std::string text;
+  at::Tensor average = at::zeros({2});
+  TrainingState state;
+  state.add("schedule", schedule)
+      .add("scaler", scaler)
+      .add("steps", steps)
+      .add("text", text)
+      .add("average", average);
+  detail::write_checkpoint(file.string() + ".whole", tensors);
+  state.load(file.string() + ".whole");
+}
+
+/// Returns the message of the error, or nothing if the file was read.
+inline std::string parse(const std::string& parser, const std::filesystem::path& file) {
+  const std::map<std::string, std::function<void()>> parsers{
+      {"baseline", [&] { read_baseline(file); }},
+      {"checkpoint", [&] { load_checkpoint(file); }},
+      {"edges", [&] { data::read_edge_list(file); }},
+      {"market",
+       [&] { data::format_time(data::summarize_market_data(file).first_time.value_or(0)); }},
+      {"matrix", [&] { data::read_matrix_market(file); }},
+      {"safetensors", [&] { detail::read_checkpoint(file); }}};
+  try {
+    parsers.at(parser)();
+  } catch (const c10::Error& error) {
+    return error.what_without_backtrace();
+  }
+  return {};
+}
+
+}  // namespace hearth::testing

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# What is too slow for CI. It checks the committed state, and takes the names of stages to run.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+# Every public header compiles alone.
+headers() {
+  "$root/dev" build
+  "$root/dev" exec cmake --build "$root/build/cpu" --parallel 2 --target hearth_header_check
+}
+
+fuzz() { "$root/dev" fuzz; }
+
+# A project outside the checkout builds Hearth from git, and trains with it.
+fetch() {
+  cp -r "$root/tests/consumer" "$work/project"
+  "$root/dev" exec cmake -S "$work/project" -B "$work/project/build" -G Ninja \
+    "-DHEARTH_GIT_URL=file://$root" "-DHEARTH_GIT_TAG=$(git -C "$root" rev-parse HEAD)"
+  "$root/dev" exec cmake --build "$work/project/build" --parallel 2 --target app
+  "$work/project/build/app" | awk 'NR == 1 { first = $1 } END { exit !(NR == 100 && $1 < 0.8 * first) }'
+}
+
+# The route without conda, on PyTorch's own wheel, from a fresh clone with no data beside it.
+wheel() {
+  git clone --quiet "$root" "$work/fresh clone"
+  HEARTH_CONDA=none "$work/fresh clone/dev" demo
+  HEARTH_CONDA=none "$work/fresh clone/dev" test
+}
+
+(($#)) || set -- headers fuzz fetch wheel
+for stage; do
+  case $stage in
+    headers) headers ;;
+    fuzz) fuzz ;;
+    fetch) fetch ;;
+    wheel) wheel ;;
+    *)
+      echo "release-check: unknown stage '$stage'; expected headers, fuzz, fetch or wheel" >&2
+      exit 2
+      ;;
+  esac
+done
