@@ -21,7 +21,7 @@ class Unit(NamedTuple):
 
 def compile_units() -> dict[str, Unit]:
     """How each source is compiled. Of several builds of one file, the last is the widest."""
-    units = {}
+    units: dict[str, Unit] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         file = Path(entry["file"])
         sources = [file]

@@ -27,7 +27,10 @@ class Fields {
     return buffer_;
   }
 
-  uint32_t number() { return load<uint32_t>(take(4).data()); }
+  uint32_t number() {
+    take(sizeof(uint32_t));
+    return load<uint32_t>(buffer_.data());
+  }
 
   void skip_padding() {
     while (left_ > 0) take(std::min<size_t>(left_, 4096));

@@ -147,7 +147,8 @@ void FusedAdamBase<Options>::step_unless(const Tensor& overflow) {
       if (!parameter.grad().defined()) continue;
       TORCH_CHECK(parameter.grad().layout() == at::kStrided,
                   "fused Adam: a gradient is sparse; use SGD or Adagrad for that parameter");
-      auto& moments = state_[parameter.unsafeGetTensorImpl()];
+      void* const key = parameter.unsafeGetTensorImpl();
+      auto& moments = state_[key];
       if (!moments) moments = std::make_unique<Moments>();
       auto batch = std::ranges::find_if(batches, [&](const auto& other) {
         const Tensor& first = other.second.originals[0].first;

@@ -1,5 +1,6 @@
 #include <hearth/train/fused_adam.hpp>
 #include <hearth/train/schedule.hpp>
+#include <torch/autograd.h>
 
 #include "cli/workloads/dqn.hpp"
 #include "cli/workloads/mamba2.hpp"

@@ -2,6 +2,7 @@
 #include <hearth/nn/transformer_block.hpp>
 #include <hearth/ops/path.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
+#include <torch/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/rnn.h>
 
