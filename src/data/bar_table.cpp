@@ -31,13 +31,11 @@ bool is_null(std::string_view field) {
          word == "nan" || word == "na" || word == "none";
 }
 
-bool has_digit(std::string_view field) {
-  return field.find_first_of("0123456789") != std::string::npos;
-}
-
 /// As MetaTrader 4 and Binance write them: a date, perhaps a time, and four prices.
 bool is_bare_row(const std::vector<std::string_view>& fields) {
-  return fields.size() >= 5 && written_time(fields[0]) && plain_number<double>(fields[4]);
+  return fields.size() >= 5 && written_time(fields[0]) &&
+         (written_number(fields[4], DecimalMark::Point) ||
+          written_number(fields[4], DecimalMark::Comma));
 }
 
 struct Columns {
@@ -51,8 +49,7 @@ struct Columns {
 
 Columns columns_by_place(const Table& table) {
   // Below a header in other words, the order would be a guess.
-  if (!table.starts_file())
-    table.fail("above this row there is no header with open, high, low and close");
+  if (table.above()) table.fail("above this row there is no header with open, high, low and close");
   const size_t open = table.text(1).find(':') != std::string_view::npos ? 2 : 1;
   return {.clock = open == 2 ? std::optional<size_t>(1) : std::nullopt,
           .prices = {open, open + 1, open + 2, open + 3},
@@ -62,7 +59,7 @@ Columns columns_by_place(const Table& table) {
 Columns columns_by_name(const Table& table) {
   Columns columns{.volume = table.find(kVolumes),
                   .tick_volume = table.find(kTickVolumes),
-                  .symbol = table.find({"symbol", "ticker"})};
+                  .symbol = table.find({"symbol", "ticker", "name", "instrumentid"})};
   if (!columns.volume) columns.volume = table.find_starting("volume");
   std::ranges::transform(kPrices, columns.prices.begin(),
                          [&](const auto& names) { return table.column(names); });
@@ -87,7 +84,7 @@ class Reader {
                options.decimal_mark),
         columns_(table_.has_header() ? columns_by_name(table_) : columns_by_place(table_)),
         own_name_(file.stem().string()) {
-    while (table_.next()) read_row();
+    while (table_.next(/*names_first=*/columns_.symbol == size_t{0})) read_row();
     set_times(options.date_order);
     // MetaTrader's real volume is 0 for currencies.
     if (std::ranges::all_of(result.bars, [](const Bar& bar) { return bar.volume == 0; })) {
@@ -96,6 +93,7 @@ class Reader {
     auto& bars = result.bars;
     if (!bars.empty() && bars.front().time > bars.back().time) std::ranges::reverse(bars);
     std::ranges::stable_sort(bars, {}, &Bar::time);
+    check_times_differ();
   }
 
   BarTable result;
@@ -107,23 +105,33 @@ class Reader {
     double tick_volume;
   };
 
+  [[nodiscard]] bool any_price(bool (*test)(std::string_view)) const {
+    return std::ranges::any_of(columns_.prices,
+                               [&](size_t column) { return test(table_.text(column)); });
+  }
+
+  /// Further header rows, units, and notes or totals below the bars.
+  void read_row_without_time() {
+    if (normalized(table_.text(0)) == "ticker" && !columns_.symbol) {
+      own_name_ = table_.text(columns_.prices[3]);
+      return;
+    }
+    for (size_t i = 0; i < kPrices.size(); ++i) {
+      const std::string name = normalized(table_.text(columns_.prices.at(i)));
+      const auto has_name = [&](const ColumnNames& names) { return names[0] == name; };
+      if (!rows_.empty() && std::ranges::any_of(kPrices, has_name) && !has_name(kPrices.at(i)))
+        table_.fail(
+            "this header has another order than the first; save each table in a file of its own");
+    }
+    const bool begun = has_digit(table_.text(columns_.date).substr(0, 1));
+    if (!table_.is_total() && (any_price(has_digit) || begun))
+      table_.reject(columns_.date, "a date or a time");
+  }
+
   void read_row() {
-    const auto any_price = [&](const auto& test) {
-      return std::ranges::any_of(columns_.prices,
-                                 [&](size_t column) { return test(table_.text(column)); });
-    };
     std::optional<WrittenTime> time = written_time(table_.text(columns_.date));
     if (!time) {
-      const bool below = !rows_.empty() || result.skipped > 0;
-      if (!below && normalized(table_.text(0)) == "ticker" && !columns_.symbol) {
-        own_name_ = table_.text(columns_.prices[3]);
-        return;
-      }
-      // Further header rows, units, and notes or totals below the bars.
-      const std::string_view label = table_.text(columns_.date);
-      const bool begun = !label.empty() && has_digit(label.substr(0, 1));
-      if (!table_.is_total() && (any_price(has_digit) || begun))
-        table_.reject(columns_.date, "a date or a time");
+      read_row_without_time();
       return;
     }
     const size_t last = std::max(std::ranges::max(columns_.prices), columns_.volume.value_or(0));
@@ -135,7 +143,10 @@ class Reader {
       ++result.skipped;
       return;
     }
-    if (columns_.clock && !time->has_clock && !table_.text(*columns_.clock).empty())
+    const bool ends_empty = table_.text(table_.width() - 1).empty();
+    if (!std::exchange(ended_empty_, ends_empty) && ends_empty && table_.is_unfinished())
+      table_.fail("the row is cut short: its last field and its line ending are missing");
+    if (columns_.clock && time->nanoseconds % kDay == 0 && !table_.text(*columns_.clock).empty())
       add_clock(*time);
     const auto price = [&](size_t i) { return table_.number(columns_.prices.at(i)); };
     const Bar bar{0, price(0), price(1), price(2), price(3), volume(columns_.volume), instrument()};
@@ -174,6 +185,19 @@ class Reader {
     return entry->second;
   }
 
+  /// From the earliest date to the latest, or more than any if one does not exist in that order.
+  [[nodiscard]] int64_t days_spanned(DateOrder order) const {
+    int64_t earliest = INT64_MAX;
+    int64_t latest = INT64_MIN;
+    for (const Row& row : rows_) {
+      const auto time = row.time.resolve(order);
+      if (!time) return INT64_MAX;
+      earliest = std::min(earliest, *time / kDay);
+      latest = std::max(latest, *time / kDay);
+    }
+    return latest - earliest;
+  }
+
   /// The one order in which all dates exist. Dots mean that the day comes first.
   [[nodiscard]] DateOrder settle_order() const {
     const auto open =
@@ -181,7 +205,13 @@ class Reader {
     if (open == rows_.end()) return DateOrder::YearFirst;
     const auto all = [&](const auto& test) { return std::ranges::all_of(rows_, test); };
     std::vector<DateOrder> possible{DateOrder::DayFirst, DateOrder::MonthFirst};
-    if (open->time.separator == '-') possible.push_back(DateOrder::YearFirst);
+    const char separator = open->time.separator;
+    // With slashes the year is rarely first, so that counts only where it puts the dates closer.
+    const auto year_first = days_spanned(DateOrder::YearFirst);
+    if (separator == '-' || (separator == '/' && year_first < days_spanned(DateOrder::DayFirst) &&
+                             year_first < days_spanned(DateOrder::MonthFirst))) {
+      possible.push_back(DateOrder::YearFirst);
+    }
     std::erase_if(possible, [&](DateOrder order) {
       return !all([&](const Row& row) { return row.time.resolve(order).has_value(); });
     });
@@ -192,11 +222,11 @@ class Reader {
         return row.time.resolve(order) == row.time.resolve(possible[0]);
       });
     };
-    if (open->time.separator != '.' && !all(alike)) {
-      table_.file().fail(
-          open->line,
-          "the dates are ambiguous: nothing shows whether the day or the month comes first; "
-          "set the date order option (--date-order) to dmy, mdy or ymd");
+    if (separator != '.' && !all(alike)) {
+      table_.file().fail(open->line,
+                         "the dates are ambiguous: nothing shows whether the day, the month or the "
+                         "year comes first; "
+                         "set the date order option (--date-order) to dmy, mdy or ymd");
     }
     return possible[0];
   }
@@ -212,11 +242,28 @@ class Reader {
     }
   }
 
+  /// A few repeats are real, as in the hour that a change of clocks doubles. Many mean that a
+  /// column with the symbol or the time of day was not understood.
+  void check_times_differ() const {
+    std::vector<const Bar*> previous(result.symbols.size());
+    size_t repeats = 0;
+    for (const Bar& bar : result.bars) {
+      const Bar* before = std::exchange(previous[bar.instrument], &bar);
+      if (before != nullptr && before->time == bar.time && before->close != bar.close) ++repeats;
+    }
+    if (repeats >= 3 && 3 * repeats >= result.bars.size()) {
+      table_.file().fail(0, c10::str(repeats, " of ", result.bars.size(),
+                                     " bars repeat a time with another price; name the column of "
+                                     "symbols \"symbol\", and that of the time of day \"time\""));
+    }
+  }
+
   Table table_;
   Columns columns_;
   std::string own_name_;
   std::vector<Row> rows_;
   std::map<std::string, uint32_t> places_;
+  bool ended_empty_ = true;  // the last bar's row
 };
 
 }  // namespace

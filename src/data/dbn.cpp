@@ -80,14 +80,17 @@ class DbnReader::State {
         ++records.skipped;
         return;
       }
-      records.trades.push_back(
-          {time, price(units), load<uint32_t>(record + 24), instrument, record[29]});
+      const auto received = load<int64_t>(record + 32);
+      records.trades.push_back({time, price(units), load<uint32_t>(record + 24), instrument,
+                                record[29], received > 0 ? received : time});
     } else if (type == kSymbolMapping) {
       // Live recordings name their instruments here. From version 2, a byte precedes each symbol.
       const size_t second = kHeaderBytes + head.symbol_length + (head.metadata.version > 1 ? 2 : 0);
       if (size < second + head.symbol_length) fail(at, "is too short for a symbol mapping");
-      head.spans[{instrument, 0}] = {UINT32_MAX,
-                                     detail::padded_text({record + second, head.symbol_length})};
+      // The first name also covers what is replayed from before it.
+      const uint32_t day = time > 0 && head.spans.contains({instrument, 0}) ? yyyymmdd(time) : 0;
+      head.spans[{instrument, day}] = {UINT32_MAX,
+                                       detail::padded_text({record + second, head.symbol_length})};
     }
   }
 

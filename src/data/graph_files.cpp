@@ -34,6 +34,21 @@ bool starts_with_two_numbers(const std::vector<std::string_view>& fields) {
          detail::plain_number<double>(fields[1]);
 }
 
+/// Two columns under any names are the source and the target. A third could be anything, and a
+/// line above that starts with a number is a damaged row.
+void check_order_is_known(const Table& table, const ColumnNames& weight_names) {
+  const char* advice = "; add a header that names the source and target columns";
+  if (table.width() > 3) table.fail(str("the row has ", table.width(), " fields", advice));
+  const auto above = table.above();
+  if (!above || above->fields().size() != table.width() || above->fields().back().empty()) return;
+  const auto& fields = above->fields();
+  if (detail::plain_number<double>(fields[0])) above->fail("expected two node ids");
+  if (table.width() == 3 && above->delimiter() != detail::kBlanks &&
+      std::ranges::count(weight_names, detail::normalized(fields[2])) == 0) {
+    above->fail(str("these names do not say which column is which", advice));
+  }
+}
+
 fs::path find_table(const fs::path& folder, const std::string& stem) {
   for (const char* extension : {".csv", ".tsv", ".txt"}) {
     if (fs::exists(folder / (stem + extension))) return folder / (stem + extension);
@@ -108,27 +123,24 @@ void read_nodes(const fs::path& file, int64_t nodes, DecimalMark mark, NodeDatas
 }  // namespace
 
 EdgeList read_edge_list(const fs::path& file, const EdgeListOptions& options) {
-  const ColumnNames source_names{"source",    "src",   "from", "fromnodeid", "sourceid",
-                                 "srcnodeid", "node1", "id1",  "u"};
-  const ColumnNames target_names{"target",    "dst",         "to",   "tonodeid", "targetid",
-                                 "dstnodeid", "destination", "dest", "node2",    "id2",
-                                 "v"};
+  const ColumnNames source_names{"source",    "src",        "from",    "fromnodeid", "sourceid",
+                                 "srcnodeid", "sourcenode", "srcnode", "srcid",      "fromnode",
+                                 "fromid",    "node1",      "id1",     "u"};
+  const ColumnNames target_names{
+      "target",     "dst",     "to",    "tonodeid", "targetid", "dstnodeid", "destination", "dest",
+      "targetnode", "dstnode", "dstid", "tonode",   "toid",     "node2",     "id2",         "v"};
+  const ColumnNames weight_names{"weight", "edgeweight", "w"};
   Table table(
       file,
       {.required = {source_names, target_names},
        .is_first_row = starts_with_two_numbers,
        .description = "a header with the columns source and target, or rows of two node ids"},
       options.decimal_mark);
-  if (!table.has_header() && table.width() > 3) {
-    table.fail(str("the row has ", table.width(),
-                   " fields; add a header that names the source and "
-                   "target columns"));
-  }
+  if (!table.has_header()) check_order_is_known(table, weight_names);
   const size_t source = table.has_header() ? table.column(source_names) : 0;
   const size_t target = table.has_header() ? table.column(target_names) : 1;
-  const auto weight = !table.has_header() && table.width() == 3
-                          ? std::optional<size_t>(2)
-                          : table.find({"weight", "edgeweight", "w"});
+  const auto weight = !table.has_header() && table.width() == 3 ? std::optional<size_t>(2)
+                                                                : table.find(weight_names);
   const int64_t limit = options.num_nodes.value_or(
       options.compact_ids ? std::numeric_limits<int64_t>::max() : kMaxNodes);
   const char* why = options.num_nodes ? ", the ids of the nodes" : "; compact_ids takes larger ids";

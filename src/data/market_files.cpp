@@ -33,7 +33,9 @@ std::vector<fs::path> files_at(const fs::path& path) {
   for (const fs::path& file : fs::directory_iterator(path, error)) {
     const std::string kind = detail::normalized(file.extension().string());
     const bool known = kind == "csv" || kind == "tsv" || kind == "dbn" || kind == "zst";
-    if (known && !file.filename().string().starts_with('.')) files.push_back(file);
+    const bool unpacked = kind == "zst" && fs::exists(fs::path(file).replace_extension(), error) &&
+                          file.stem().extension() == ".dbn";
+    if (known && !unpacked && !file.filename().string().starts_with('.')) files.push_back(file);
   }
   TORCH_CHECK(!files.empty(), path.string(), ": ",
               error ? error.message() : "the folder has no .csv, .tsv, .dbn or .zst file");
@@ -166,12 +168,14 @@ MarketSummary summarize_market_data(const fs::path& path, const MarketOptions& o
   for (const fs::path& file : files_at(path)) {
     seen.start_file();
     read_file(file, options, [&](const DbnRecords& records, const SymbolOf& symbol_of) {
-      const auto add = [&](const auto& record) {
-        sums.add(record);
-        seen(record.instrument, record.time, symbol_of) = true;
-      };
-      std::ranges::for_each(records.bars, add);
-      std::ranges::for_each(records.trades, add);
+      for (const Bar& bar : records.bars) {
+        sums.add(bar);
+        seen(bar.instrument, bar.time, symbol_of) = true;
+      }
+      for (const Trade& trade : records.trades) {
+        sums.add(trade);
+        seen(trade.instrument, trade.received, symbol_of) = true;
+      }
       skipped += records.skipped;
     });
   }

@@ -10,6 +10,10 @@
 
 namespace hearth::data::detail {
 
+inline bool has_digit(std::string_view text) {
+  return text.find_first_of("0123456789") != std::string_view::npos;
+}
+
 /// The number that is the whole of `text`, in C's notation.
 template <class T>
 std::optional<T> plain_number(std::string_view text) {

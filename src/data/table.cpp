@@ -17,6 +17,48 @@ bool is_whole(std::optional<double> value) {
   return value && std::abs(*value) <= 0x1p53 && *value == std::floor(*value);
 }
 
+std::vector<std::string> names_in(const Records& record) {
+  std::vector<std::string> names;
+  for (const std::string_view field : record.fields()) names.push_back(normalized(field));
+  return names;
+}
+
+std::optional<size_t> place_in(const std::vector<std::string>& header, const ColumnNames& names) {
+  for (const std::string_view name : names) {
+    const auto found = std::ranges::find(header, name);
+    if (found != header.end()) return found - header.begin();
+  }
+  return std::nullopt;
+}
+
+/// The fields up to the last required column, or 0 if the record lacks one.
+size_t required_width(const TableShape& shape, const Records& record) {
+  const std::vector<std::string> names = names_in(record);
+  size_t width = 0;
+  for (const ColumnNames& required : shape.required) {
+    const auto place = place_in(names, required);
+    if (!place) return 0;
+    width = std::max(width, *place + 1);
+  }
+  return width;
+}
+
+/// Cut at its blanks, a title or a comment can hold the right words too. A title has the real
+/// header below it, or is too wide for the first row of numbers.
+bool is_prose(const TableShape& shape, Records record) {
+  if (record.delimiter() != kBlanks) return false;
+  if (record.is_comment()) return true;
+  const size_t width = required_width(shape, record);
+  while (record.next() && record.line() <= kMaxPreambleLines) {
+    if (record.is_comment()) continue;
+    const auto& fields = record.fields();
+    const auto numbers = std::ranges::count_if(fields, has_digit);
+    if (2 * numbers > std::ssize(fields)) return fields.size() < width;
+    if (required_width(shape, record) > 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Table::Table(const std::filesystem::path& path, const TableShape& shape, DecimalMark mark)
@@ -36,16 +78,11 @@ Table::Table(const std::filesystem::path& path, const TableShape& shape, Decimal
 }
 
 bool Table::try_start(const TableShape& shape, const Records& candidate) {
-  names_.clear();
-  for (const std::string_view field : candidate.fields()) names_.push_back(normalized(field));
-  const auto present = [&](const ColumnNames& names) { return find(names).has_value(); };
-  // A comment in prose may hold the right words too, but it is no header.
-  const bool prose = candidate.delimiter() == kBlanks && candidate.is_comment();
-  if (!prose && std::ranges::all_of(shape.required, present)) {
+  if (required_width(shape, candidate) > 0 && !is_prose(shape, candidate)) {
     header_ = candidate.fields();
+    names_ = names_in(candidate);
   } else if (shape.is_first_row && !candidate.is_comment() &&
              shape.is_first_row(candidate.fields())) {
-    names_.clear();
     on_first_row_ = true;
   } else {
     return false;
@@ -57,11 +94,7 @@ bool Table::try_start(const TableShape& shape, const Records& candidate) {
 }
 
 std::optional<size_t> Table::find(const ColumnNames& names) const {
-  for (const std::string_view name : names) {
-    const auto found = std::ranges::find(names_, name);
-    if (found != names_.end()) return found - names_.begin();
-  }
-  return std::nullopt;
+  return place_in(names_, names);
 }
 
 std::optional<size_t> Table::find_starting(std::string_view prefix) const {
@@ -79,10 +112,12 @@ size_t Table::column(const ColumnNames& names) const {
   return place;
 }
 
-bool Table::starts_file() const {
-  Records top(file_, start_.delimiter());
-  while (top.next() && top.is_comment()) continue;
-  return top.line() == start_.line();
+std::optional<Records> Table::above() const {
+  std::optional<Records> last;
+  for (Records top(file_, start_.delimiter()); top.next() && top.line() < start_.line();) {
+    if (!top.is_comment()) last = top;
+  }
+  return last;
 }
 
 bool Table::is_total() const {
@@ -91,10 +126,11 @@ bool Table::is_total() const {
   return word.starts_with("total") || word == "grandtotal" || word == "sum" || word == "average";
 }
 
-bool Table::next() {
+bool Table::next(bool names_first) {
   while (std::exchange(on_first_row_, false) || records_.next()) {
     const auto& fields = records_.fields();
-    if (records_.is_comment() || fields == header_) continue;
+    const bool named = names_first && fields.size() == width_ && !fields[0].starts_with("# ");
+    if ((records_.is_comment() && !named) || fields == header_) continue;
     for (size_t extra = std::max(width_, header_.size()); extra < fields.size(); ++extra) {
       if (fields[extra].starts_with('#')) break;
       if (fields[extra].empty()) continue;

@@ -35,11 +35,12 @@ class Table {
   [[nodiscard]] std::optional<size_t> find_starting(std::string_view prefix) const;
   /// As `find`, for a required column. Fails if two have that name.
   [[nodiscard]] size_t column(const ColumnNames& names) const;
-  /// Whether nothing but comments comes before the table.
-  [[nodiscard]] bool starts_file() const;
+  /// The last record before the table that is no comment.
+  [[nodiscard]] std::optional<Records> above() const;
 
   /// Moves to the next row, past comments and repeats of the header. Returns false at the end.
-  bool next();
+  /// With `names_first`, a whole row is no comment for starting with a name such as "#AAPL".
+  bool next(bool names_first = false);
 
   /// Empty for a missing field.
   [[nodiscard]] std::string_view text(size_t column) const;

@@ -40,6 +40,7 @@ class Cursor {
   explicit Cursor(std::string_view text) : rest_(text) {}
 
   [[nodiscard]] bool done() const { return rest_.empty(); }
+  [[nodiscard]] size_t left() const { return rest_.size(); }
 
   /// The next character if it is one of these, and otherwise 0.
   char take(std::string_view any_of) {
@@ -91,10 +92,13 @@ std::optional<std::array<int, 3>> read_clock_numbers(Cursor& in) {
 
 /// The rest of the text, as a time of day and an offset.
 std::optional<int64_t> read_clock(Cursor& in) {
+  const size_t before = in.left();
   auto parts = read_clock_numbers(in);
   if (!parts) return std::nullopt;
+  // Only seconds have decimals. "14.30" and a day's fraction are other notations.
+  const bool has_seconds = before - in.left() > 5;
   auto& [hours, minutes, seconds] = *parts;
-  int64_t time = in.take(".,") != 0 ? billionths(in.digits()) : 0;
+  int64_t time = has_seconds && in.take(".,") != 0 ? billionths(in.digits()) : 0;
   in.skip(kSpaces);
   std::string word = in.word();
   if (word == "am" || word == "pm") {
@@ -114,7 +118,7 @@ std::optional<int64_t> read_clock(Cursor& in) {
   return in.done() ? std::optional(time) : std::nullopt;
 }
 
-int full_year(int year) { return year >= 100 ? year : year + (year >= 69 ? 1900 : 2000); }
+int full_year(int year) { return year >= 100 ? year : year + (year >= 50 ? 1900 : 2000); }
 
 /// Three numbers, or two and a month's name.
 std::optional<WrittenTime> read_date(Cursor& in) {
@@ -148,8 +152,7 @@ std::optional<WrittenTime> packed_date(std::string_view digits) {
   if (digits.size() != 8 && digits.size() != 12 && digits.size() != 14) return std::nullopt;
   WrittenTime time{{value_of(digits.substr(0, 4)), value_of(digits.substr(4, 2)),
                     value_of(digits.substr(6, 2))}};
-  time.has_clock = digits.size() > 8;
-  const auto clock = time.has_clock ? written_clock(digits.substr(8)) : 0;
+  const auto clock = digits.size() > 8 ? written_clock(digits.substr(8)) : 0;
   if (!clock || time.date[0] < 1800 || !time.resolve(DateOrder::Auto)) return std::nullopt;
   time.nanoseconds = *clock;
   return time;
@@ -159,10 +162,8 @@ std::optional<WrittenTime> packed_date(std::string_view digits) {
 std::optional<WrittenTime> counted_time(std::string_view whole, std::string_view decimals) {
   const int64_t count = plain_number<int64_t>(whole).value_or(0);
   WrittenTime time;
-  time.has_clock = true;
-  if (count >= 10'000 &&
-      count < 80'000) {  // Spreadsheets count days, and give 1970 the number 25,569.
-    time.has_clock = billionths(decimals) > 0;
+  // Spreadsheets count days, and give 1970 the number 25,569.
+  if (whole.size() == 5 && count >= 10'000 && count < 80'000) {
     time.nanoseconds =
         (count - 25'569) * kDay + (billionths(decimals) * 86'400 + kSecond / 2) / kSecond * kSecond;
     return time;
@@ -207,10 +208,9 @@ std::optional<WrittenTime> written_time(std::string_view text) {
   }
   if (!time || in.done()) return time;
   in.skip(" T,_");
-  const auto clock = time->has_clock ? std::nullopt : read_clock(in);
+  const auto clock = whole.size() > 8 ? std::nullopt : read_clock(in);
   if (!clock) return std::nullopt;
   time->nanoseconds = *clock;
-  time->has_clock = true;
   return time;
 }
 

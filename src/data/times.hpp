@@ -17,7 +17,6 @@ struct WrittenTime {
   std::array<int, 3> date{1970, 1, 1};  ///< As written. Year, month, day unless `separator` is set.
   char separator = 0;                   ///< Between numbers that could be in more than one order.
   int64_t nanoseconds = 0;              ///< From that date's midnight in UTC.
-  bool has_clock = false;
 
   /// Nanoseconds since 1970. Empty if there is no such date in that order.
   [[nodiscard]] std::optional<int64_t> resolve(DateOrder order) const;

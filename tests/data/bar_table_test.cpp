@@ -58,6 +58,13 @@ TEST(BarTable, ReadsFilesAsPeopleSaveThem) {
            "1,1,1200.5,1500\nX,D,20240115,0,1,1,1,1201.25,2000000\n",
            "2024.01.12,00:00,1200,1300,1100,1200.5,1500\n2024.01.15,00:00,1200,1300,1100,1201.25,"
            "2000000\n",
+           "Daily open, high, low and "
+           "close\nDate\tOpen\tHigh\tLow\tClose\tVolume\n2024-01-12\t1\t1\t1\t1200.5\t1500\n2024-"
+           "01-15\t1\t1\t1\t1201.25\t2000000\n",
+           "Daily open, high, low and "
+           "close\nName,Date,Open,High,Low,Close,Volume\nX,2024-01-12,1,1,1,1200.5,1500\nX,2024-01-"
+           "15,1,1,1,1201.25,2000000\n",
+           "12.01.2024;1200;1300;1100;1200,5;1500\n15.01.2024;1200;1300;1100;1201,25;2000000\n",
            ",open,high,low,close,volume\n1705017600000,1,1,1,1200.5,1500\n1705276800000,1,1,1,1201."
            "25,2000000\n",
        }) {
@@ -71,6 +78,13 @@ TEST(BarTable, KeepsSymbolsApartAndCountsWhatItSkips) {
                  "vendor\n"),
             "A 2024-01-02T00:00:00Z -3 0;B 2024-01-02T00:00:00Z 2 0;skipped 2");
   EXPECT_EQ(read(kHeader), "");
+  EXPECT_EQ(read("ticker,date,open,high,low,close\n# a,b,c,d,e,1\n#A,2024-01-02,1,1,1,2\n"),
+            "#A 2024-01-02T00:00:00Z 2 0;");
+  const auto block = [](const char* name) {
+    return c10::str("Price,Close,High,Low,Open\nTicker,", name, ",,,\n2024-01-02,2,1,1,1\n");
+  };
+  EXPECT_EQ(read(block("A") + block("B")),
+            "A 2024-01-02T00:00:00Z 2 0;B 2024-01-02T00:00:00Z 2 0;");
 }
 
 TEST(BarTable, ReadsTheUsualSpellingsOfATime) {
@@ -97,8 +111,11 @@ TEST(BarTable, ReadsTheUsualSpellingsOfATime) {
     EXPECT_EQ(time_of(written), "2024-03-15T14:30:00Z") << written;
   }
   EXPECT_EQ(time_of("1962-01-02 12:00:00.25 AM"), "1962-01-02T00:00:00.250Z");
-  for (const char* bad :
-       {"2023-02-29", "2024-03-15 25:00", "2024-03-15 14:30 CEST", "12", "9999-01-01", "2024-03"}) {
+  EXPECT_EQ(time_of("02-Jan-62"), "1962-01-02T00:00:00Z");
+  EXPECT_EQ(read("date,time,open,high,low,close\n2024-01-02 00:00:00,09:30,1,1,1,2\n"),
+            "X 2024-01-02T09:30:00Z 2 0;");
+  for (const char* bad : {"2024-03-15 14.30", "050315", "2023-02-29", "2024-03-15 25:00",
+                          "2024-03-15 14:30 CEST", "12", "9999-01-01", "2024-03"}) {
     EXPECT_ERROR(time_of(bad), "X.csv:2: ") << bad;
   }
 }
@@ -114,6 +131,9 @@ TEST(BarTable, ReadsBackAnyTimeThatItWrites) {
 TEST(BarTable, NamesTheOptionThatSettlesAnAmbiguity) {
   EXPECT_ERROR(time_of("03/04/2024"), "X.csv:2: the dates are ambiguous");
   EXPECT_ERROR(time_of("24-03-15"), "--date-order");
+  EXPECT_ERROR(read(c10::str(kHeader, "24/03/15,1,1,1,1,1\n24/03/18,1,1,1,1,1\n")), "--date-order");
+  EXPECT_THAT(read(c10::str(kHeader, "15/03/24,1,1,1,1,1\n18/03/24,1,1,1,1,1\n")),
+              HasSubstr("2024-03-18"));
   EXPECT_EQ(time_of("03/04/2024", DateOrder::DayFirst), "2024-04-03T00:00:00Z");
   EXPECT_EQ(time_of("03/04/2024", DateOrder::MonthFirst), "2024-03-04T00:00:00Z");
   EXPECT_EQ(time_of("24-03-15", DateOrder::YearFirst), "2024-03-15T00:00:00Z");
@@ -128,6 +148,11 @@ TEST(BarTable, NamesTheOptionThatSettlesAnAmbiguity) {
 TEST(BarTable, RefusesWhatItWouldHaveToGuess) {
   const std::string good = c10::str(kHeader, "2024-01-02,1,1,1,1,1\n");
   EXPECT_ERROR(read(good + "2024-01-03,1,1,1"), "X.csv:3: the row is cut short");
+  EXPECT_ERROR(read(good + "2024-01-03,1,1,1,1,"), "X.csv:3: the row is cut short");
+  EXPECT_ERROR(read(good + "Date,Close,High,Low,Open,Volume\n"),
+               "X.csv:3: this header has another order");
+  EXPECT_ERROR(read(good + "2024-01-02,1,1,1,2,1\n2024-01-02,1,1,1,3,1\n2024-01-02,1,1,1,4,1\n"),
+               "3 of 4 bars repeat a time");
   EXPECT_ERROR(read(good + "2024-01"), "X.csv:3: column \"Date\" is \"2024-01\"");
   EXPECT_ERROR(read(good + "2024-01-03,1,x,1,1,1\n"), "column \"High\" is \"x\"");
   EXPECT_ERROR(read(good + "soon,1,1,1,1,1\n"), "expected a date");

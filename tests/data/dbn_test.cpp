@@ -74,6 +74,27 @@ TEST(Dbn, StreamsEveryVersionPlainAndCompressed) {
   }
 }
 
+TEST(Dbn, NamesARecordAsOnItsOwnDay) {
+  const auto named = [](const char* symbol, int64_t time) {
+    return record(0x16, time, padded(padded("", 73) + symbol, 160), 8) + bar(time, 1, 8);
+  };
+  // It took place before the symbol's first day, and was received on that day.
+  const std::string trade =
+      record(0x00, kNewYear2024 - 1, padded(bytes(int64_t{1}, int64_t{1}, kNewYear2024), 32));
+  const std::string content =
+      head(3) + named("A", kNewYear2024) + named("B", kNewYear2024 + kDay) + trade;
+  EXPECT_EQ(summary(content).symbols, (std::vector<std::string>{"A", "B", "ESH4"}));
+}
+
+TEST(Dbn, ReadsAFileOnceThatAFolderHoldsPackedAndUnpacked) {
+  TempFolder folder;
+  const std::string content = head(3) + bar(kNewYear2024, 1);
+  folder.write("a.dbn", content);
+  folder.write("a.dbn.zst", compressed(content));
+  folder.write("b.dbn.zst", compressed(head(3) + bar(kNewYear2024 + 1, 1)));
+  EXPECT_EQ(data::summarize_market_data(folder.path()).bars, 2);
+}
+
 TEST(Dbn, RefusesAFileThatIsCutAnywhereButBetweenRecords) {
   const std::string plain = head(2) + bar(1, 1);
   for (const std::string& whole : {plain, compressed(plain)}) {

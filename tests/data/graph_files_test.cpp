@@ -31,6 +31,9 @@ TEST(EdgeList, ReadsTheSameEdgesHoweverTheyWereSaved) {
           "# From source to target\n# FromNodeId\tToNodeId\tweight\n0\t1200\t0.5\n3\t2\t1250\n"s,
           "% a comment\n 0  1200   0.5\n\n3\t2 1250 # another\n"s,
           "note,src,dst,weight\n\"a, \"\"b\"\"\nc\",0,\"1,200\",0.5\n,3,2,\"$1,250.00\"\n"s,
+          "Links from 2019 to 2020\n0 1200 0.5\n3 2 1250\n"s,
+          "citing,cited,weight\n0,1200,0.5\n3,2,1250\n"s,
+          "target_node,source_node,w\n1200,0,0.5\n2,3,1250\n"s,
           utf16("source\ttarget\tweight\r\n0\t1200\t0.5\r\n3\t2\t1250\r\n"),
       }) {
     SCOPED_TRACE(text);
@@ -57,6 +60,8 @@ TEST(EdgeList, ErrorsNameTheFileTheLineAndTheCause) {
   EXPECT_ERROR(edges_from("0 1\n2\n"), "edges.csv:2: field 2 is empty");
   EXPECT_ERROR(edges_from("0,1\n1,2,3\n"), "edges.csv:2: the row has 3 fields; expected 2");
   EXPECT_ERROR(edges_from("0 5\n", {.num_nodes = 5}), "expected 0 to 4");
+  EXPECT_ERROR(edges_from(",paper_a,paper_b\n0,35,1033\n"), "edges.csv:1: these names do not say");
+  EXPECT_ERROR(edges_from("1,x\n0,1\n"), "edges.csv:1: expected two node ids");
   EXPECT_ERROR(edges_from(""), "the file is empty");
   EXPECT_ERROR(edges_from("a,b\nc,d\n"), "found no table");
   EXPECT_ERROR(edges_from("\x1f\x8b\x08"), "compressed");

@@ -55,6 +55,13 @@ def test_finds_a_batch_size_within_the_memory(programs):
     assert result["peak_memory_bytes"] < 30e6
 
 
+def test_the_baseline_settles_the_batch_size(programs, tmp_path):
+    run, file = ("hearth", "bench", "dqn", *QUICK), tmp_path / "baseline.json"
+    programs.result(*run, "--batch", 37, "--save-baseline", file)
+    flags = ("--find-batch-size", "--baseline", file, "--threshold", 1000)
+    assert programs.result(*run, *flags)["batch"] == 37
+
+
 def test_fails_on_a_regression_and_keeps_the_baseline(programs, tmp_path):
     file = tmp_path / "baseline.json"
     run = ("hearth", "bench", "dqn", *QUICK)

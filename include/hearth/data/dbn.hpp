@@ -28,6 +28,8 @@ struct Trade {
   uint32_t size = 0;
   uint32_t instrument = 0;
   char side = 'N';  ///< Of the aggressor: 'A' sold, 'B' bought, and 'N' is unknown.
+  /// When Databento got it. Files are sorted by this time, and `DbnReader::symbol` goes by it.
+  int64_t received = 0;
 };
 
 struct DbnMetadata {

@@ -12,7 +12,7 @@ enum class DecimalMark : std::uint8_t {
 
 /// Of dates such as 03/04/24. A year of four digits in front, or a month's name, needs none.
 enum class DateOrder : std::uint8_t {
-  Auto,  ///< The one order in which all the file's dates exist. If several do, that is an error.
+  Auto,  ///< As the file's own dates show. Where they leave it open, that is an error.
   DayFirst,
   MonthFirst,
   YearFirst,

@@ -30,8 +30,8 @@ struct TrainStepOptions {
 
 /// Reading a tensor's value waits for the device, so read only what you need.
 struct StepResult {
-  at::Tensor loss =
-      {};  ///< This rank's, detached and unscaled. Undefined for `flush` and weight 0.
+  /// This rank's, detached and unscaled. Undefined for `flush` and weight 0.
+  at::Tensor loss = {};
   at::Tensor grad_norm = {};  ///< Before clipping. Defined at a window's end, with `clip_norm` set.
   bool window_ended = false;
   at::Tensor overflow = {};  ///< 1 if the gradients held Inf or NaN. Undefined without a check.

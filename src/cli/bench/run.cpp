@@ -30,8 +30,21 @@ data::BarSeries chosen_series(const BenchArguments& a) {
   return *series;
 }
 
+/// What a workload's figures start with. The batch size comes next.
+std::string figure_prefix(std::string_view workload) { return c10::str(workload, "/batch-"); }
+
+std::optional<int64_t> batch_in(const std::optional<Baseline>& baseline,
+                                std::string_view workload) {
+  if (!baseline) return std::nullopt;
+  const std::string prefix = figure_prefix(workload);
+  const auto figure = baseline->figures.lower_bound(prefix);
+  if (figure == baseline->figures.end() || !figure->first.starts_with(prefix)) return std::nullopt;
+  const int64_t batch = std::strtoll(figure->first.substr(prefix.size()).c_str(), nullptr, 10);
+  return batch > 0 ? std::optional(batch) : std::nullopt;
+}
+
 WorkloadResult train(HardwareManager& hw, workloads::Workload& workload, const WorkloadInfo& info,
-                     const BenchArguments& a) {
+                     const BenchArguments& a, const std::optional<Baseline>& baseline) {
   hw.prepare_model(workload);
   FusedAdamW optimizer(workload.parameters(), a.learning_rate);
   // A run that diverges is a result here, and no error.
@@ -39,9 +52,12 @@ WorkloadResult train(HardwareManager& hw, workloads::Workload& workload, const W
   WorkloadResult result{std::string(info.name), a.batch.value_or(info.batch)};
   for (const at::Tensor& parameter : workload.parameters()) result.parameters += parameter.numel();
   if (a.find_batch_size) {
-    result.batch = find_batch_size(step, [&](int64_t size) { return workload.loss(size); },
-                                   {.goal = BatchGoal::Throughput})
-                       .batch_size;
+    // A search goes by noisy times, and only runs of one size can be compared.
+    const std::optional<int64_t> known = batch_in(baseline, info.name);
+    result.batch = known ? *known
+                         : find_batch_size(step, [&](int64_t size) { return workload.loss(size); },
+                                           {.goal = BatchGoal::Throughput})
+                               .batch_size;
   }
 
   const StabilityValidator validator(step);
@@ -74,7 +90,8 @@ WorkloadResult train(HardwareManager& hw, workloads::Workload& workload, const W
   return result;
 }
 
-void run_workloads(HardwareManager& hw, const BenchArguments& a, BenchResults& results) {
+void run_workloads(HardwareManager& hw, const BenchArguments& a,
+                   const std::optional<Baseline>& baseline, BenchResults& results) {
   const auto named = [&](std::string_view name) {
     return std::ranges::count(a.workloads, name) > 0;
   };
@@ -105,7 +122,7 @@ void run_workloads(HardwareManager& hw, const BenchArguments& a, BenchResults& r
     at::manual_seed(a.seed);
     const auto workload = info.on_market ? workloads::market_workload(name, *market)
                                          : workloads::kernel_workload(name, hw.device());
-    results.workloads.push_back(train(hw, *workload, info, a));
+    results.workloads.push_back(train(hw, *workload, info, a, baseline));
     hw.clear_cache();
   }
 }
@@ -129,11 +146,11 @@ void run_bench(const BenchArguments& a) {
   quiet.log_level = std::max(log_level(), LogLevel::Warning);
   HardwareManager hw(quiet);
   BenchResults results{hw};
-  run_workloads(hw, a, results);
+  run_workloads(hw, a, baseline, results);
 
   PerformanceTracker tracker(hw);
   for (const WorkloadResult& r : results.workloads) {
-    const std::string prefix = c10::str(r.name, "/batch-", r.batch, '/');
+    const std::string prefix = c10::str(figure_prefix(r.name), r.batch, '/');
     tracker.record(prefix + "step_ms", r.step_ms);
     tracker.record(prefix + "peak_memory_bytes", static_cast<double>(r.peak_memory_bytes));
   }

@@ -59,13 +59,15 @@ class Dqn final : public Workload {
     const auto fields = replay_.sample(batch);
     const auto& [seen, action, reward, seen_next] =
         std::tie(fields[0], fields[1], fields[2], fields[3]);
+    // This comes first, since under autocast LibTorch 2.10 would reuse casts that have no gradient.
+    const at::Tensor value = value_of(action, online_(seen));
     at::Tensor goal;
     {
       // One network chooses and the other values, so that their errors do not add up.
       const at::NoGradGuard no_grad;
       goal = reward + discount_ * value_of(greedy(seen_next), target_(seen_next));
     }
-    return at::smooth_l1_loss(value_of(action, online_(seen)), goal);
+    return at::smooth_l1_loss(value, goal);
   }
 
   std::optional<Score> score() override {
