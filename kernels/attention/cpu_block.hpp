@@ -183,15 +183,36 @@ HEARTH_INLINE void add_to_columns(const attention::Problem& p, const BlockShape&
   }
 }
 
+/// The bias has the keys along its rows, so whole strips of it are transposed first.
+template <class A>
+HEARTH_INLINE void add_bias(const attention::Problem& p, const A* bias, const Rectangle& r,
+                            A* scores) {
+  const int keys = p.bias_key_stride == 1 ? (r.bottom - r.top) / kStrip * kStrip : 0;
+  const int strips_end = r.left + (r.right - r.left) / kStrip * kStrip;
+  for (int i = r.left; i < strips_end; i += kStrip) {
+    alignas(64) A strip[kBlock * kStrip];
+    transpose(bias + i * p.bias.row_stride + r.top, p.bias.row_stride, strip, kStrip, kStrip, keys);
+    for (int j = 0; j < keys; ++j) {
+      A* to = scores + (r.top + j) * kBlock + i;
+      for (int c = 0; c < kStrip; c += kLanes<A>)
+        store(to + c, load<kLanes<A>>(to + c) + load<kLanes<A>>(strip + j * kStrip + c));
+    }
+  }
+  for (int i = r.left; i < r.right; ++i) {
+    for (int j = i < strips_end ? r.top + keys : r.top; j < r.bottom; ++j)
+      scores[j * kBlock + i] += bias[i * p.bias.row_stride + j * p.bias_key_stride];
+  }
+}
+
 /// Adds the bias to the products of a block. Entries that the mask drops become -inf.
 template <class A>
 [[gnu::noinline]] void finish_scores(const attention::Problem& p, const QueryBlock& q,
                                      const KeyBlock<A>& k, const BlockShape& shape, A* scores) {
   constexpr int W = kLanes<A>;
   for (const Rectangle& r : shape) {
-    for (int i = r.left; p.bias.data != nullptr && i < min(r.right, q.count); ++i) {
-      const A* bias = p.bias.row<A>(q.b, q.h, q.first + i) + k.first * p.bias_key_stride;
-      for (int j = r.top; j < r.bottom; ++j) scores[j * kBlock + i] += bias[j * p.bias_key_stride];
+    if (p.bias.data != nullptr) {
+      add_bias(p, p.bias.row<A>(q.b, q.h, q.first) + k.first * p.bias_key_stride,
+               {r.top, r.bottom, r.left, min(r.right, q.count)}, scores);
     }
     for (int j = r.top; shape.bits != nullptr && j < r.bottom; ++j) {
       for (int i = r.left; i < r.right; i += W) {
