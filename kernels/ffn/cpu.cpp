@@ -14,10 +14,10 @@ struct VectorMath {
   }
 };
 
-/// Calls `body(row)` in parallel. A run of `kNormRows` rows stays with one task.
-template <class F>
+/// Calls `body(row)` in parallel. Each `Together` rows stay with one task.
+template <int Together = 1, class F>
 void for_each_row(int64_t rows, int64_t width, const F& body) {
-  const int64_t run = ffn::kNormRows * (256 / width + 1);
+  const int64_t run = Together * (8192 / Together / width + 1);
   parallel_tasks(ceil_div(rows, run), [&](int64_t task, int) {
     for (int64_t row = task * run; row < min((task + 1) * run, rows); ++row) body(row);
   });
@@ -56,7 +56,7 @@ template <class T>
 void differentiate_norm(const ffn::Norm& p) {
   using A = Sum<T>;
   const A* weight = static_cast<const A*>(p.weight);
-  for_each_row(p.rows, p.width, [&](int64_t row) {
+  for_each_row<ffn::kNormRows>(p.rows, p.width, [&](int64_t row) {
     const T* x = static_cast<const T*>(p.x) + row * p.width;
     const T* g = static_cast<const T*>(p.grad_out) + row * p.width;
     const T* addend =

@@ -117,16 +117,33 @@ TEST_P(Ffn, TheNormsMatchTheirDefinition) {
 }
 
 TEST(FfnOnTheCpu, RepeatsBitForBitOnAnyNumberOfThreads) {
-  const auto lines = CaseLine::read("ffn");
-  const auto takes_own_product = [](const CaseLine& line) { return line.count("tokens") == 521; };
-  const auto line = std::ranges::find_if(lines, takes_own_product);
-  ASSERT_TRUE(line != lines.end());
-  const Case c(*line, at::kFloat);
+  // These take Hearth's own product, in four chunks of two tiles, and its panels are copied.
+  const std::vector tensors{at::randn({1300, 272}), at::randn({608, 272}) / 16,
+                            at::randn({272, 304}) / 16, at::randn({272})};
+  const auto run = [&](at::ScalarType dtype) {
+    const auto in = leaves(tensors, at::kCPU, dtype);
+    return with_gradients({gated_ffn(in[0], in[1], in[2], {in[3], true})}, in);
+  };
   const int threads = at::get_num_threads();
   at::set_num_threads(1);
-  const auto alone = c.run(at::kCPU, at::kFloat, false);
-  at::set_num_threads(3);
-  expect_all_close(c.run(at::kCPU, at::kFloat, false), alone, 0);
+  const auto alone = run(at::kFloat);
+  for (const int count : {3, 5}) {  // The threads take whole chunks, and then share each tile.
+    at::set_num_threads(count);
+    expect_all_close(run(at::kFloat), alone, 0);
+  }
+  at::set_num_threads(threads);
+  const PathGuard reference(Path::Composite);
+  expect_all_close(alone, run(at::kDouble), tolerance_for(at::kFloat));
+}
+
+TEST(FfnOnTheCpu, ItsThreadsKeepTheCallersMode) {
+  const auto in =
+      leaves({at::randn({1000, 10}), at::randn({40, 10}), at::randn({10, 20})}, at::kCPU);
+  const Tensor expected = gated_ffn(in[0], in[1], in[2]);
+  const int threads = at::get_num_threads();
+  at::set_num_threads(2);
+  const c10::InferenceMode inference;
+  expect_all_close({gated_ffn(in[0], in[1], in[2])}, {expected.detach()}, 1e-5);
   at::set_num_threads(threads);
 }
 

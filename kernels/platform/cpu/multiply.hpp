@@ -1,5 +1,5 @@
 // Small matrix products in register tiles, for kernels that work on a block while it is in cache.
-// A BLAS call would pack both operands first, which at these sizes costs as much as it saves.
+// A BLAS call would pack both operands first, which at these sizes costs more than it saves.
 #pragma once
 
 #include "platform/cpu/product.hpp"
@@ -53,9 +53,42 @@ HEARTH_INLINE void multiply_panel(const Product<A>& p, int64_t column, int64_t r
   if constexpr (Rows > 1) multiply_panel<A, Vectors, (Rows > 4 ? 4 : Rows / 2)>(p, column, row);
 }
 
+inline constexpr int kPanelDepth = 256;
+
+/// A narrow panel of a wide B falls into a few sets of the cache, and so would be fetched again for
+/// every tile. This copies it to consecutive lines first.
+template <class A, int Vectors>
+[[gnu::noinline]] void multiply_copied_panel(Product<A> p, int64_t column) {
+  constexpr int W = kLanes<A>;
+  alignas(64) A panel[kPanelDepth * Vectors * W];
+  const A* b = p.b + column;
+  const int64_t b_row = p.b_row;
+  p.b = panel;
+  p.b_row = Vectors * W;
+  p.c += column;
+  for (int64_t left = p.depth; left > 0; left -= kPanelDepth) {
+    p.depth = min<int64_t>(left, kPanelDepth);
+    for (int64_t k = 0; k < p.depth; ++k, b += b_row) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) store(panel + (k * Vectors + v) * W, load<W>(b + v * W));
+    }
+    multiply_panel<A, Vectors>(p, 0);
+    p.a += kPanelDepth * p.a_column;
+    p.accumulate = true;
+  }
+}
+
 template <class A, int Vectors = kTileVectors>
 HEARTH_INLINE void multiply_from(const Product<A>& p, int64_t column) {
   constexpr int kWidth = Vectors * kLanes<A>;
+  if constexpr (Vectors == kTileVectors && kWidth * sizeof(A) <= 64) {
+    // Few rows do not repay the copy, but their number must not decide the order of a long sum.
+    const bool scattered = p.b_row >= 128 && p.depth * p.b_row > 8192;
+    if (scattered && (p.rows >= 64 || p.depth > kPanelDepth)) {
+      for (; column + kWidth <= p.columns; column += kWidth)
+        multiply_copied_panel<A, Vectors>(p, column);
+    }
+  }
   for (; column + kWidth <= p.columns; column += kWidth) multiply_panel<A, Vectors>(p, column);
   if constexpr (Vectors > 1) multiply_from<A, Vectors - 1>(p, column);
 }

@@ -1,10 +1,10 @@
-// The private FFN ops below autograd. They take the tokens a tile at a time, so that on the CPU the
-// norm, the gate and the residual find their data in cache. On a GPU all tokens are one tile.
+// The private FFN ops below autograd.
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
 #include "ops/ffn/ffn.hpp"
+#include "ops/ffn/tiles.hpp"
 #include "platform/cpu/parallel.hpp"
 
 namespace hearth::detail {
@@ -12,25 +12,21 @@ namespace {
 
 using kernels::ceil_div;
 
-/// The matrix products of one call, and the tile size that suits them.
+/// The matrix products of one call.
 class Products {
  public:
   Products(const KernelLaunch& launch, const FfnArguments& a) {
-    constexpr int64_t kWeightsInCache = int64_t{1} << 17;
+    // LibTorch's GEMM packs its operands for each call. Weights that stay in cache need no packing,
+    // so they go through the register-tile product. Forward transposes them for it, which too few
+    // tokens do not repay.
     const Tensor& w = a.w_down;
-    if (is_gpu(w.device())) return;
-    // LibTorch's GEMM packs its operands for each call, which large tiles must pay for. Weights
-    // that stay in cache need no packing, so they go through the register-tile product in small
-    // tiles.
-    const bool small = w.scalar_type() == at::kFloat && w.numel() <= kWeightsInCache &&
-                       w.size(0) % kernels::cpu::kProductColumns == 0 &&
-                       w.size(1) % kernels::cpu::kProductColumns == 0;
-    tile_ = small ? 384 : 2048;
-    // Forward transposes the weights for it, which too few tokens do not repay.
-    if (small && a.x.numel() >= 512 * w.size(0)) multiply_ = launch.kernels().multiply;
+    if (stays_in_cache(w) && w.size(0) % kernels::cpu::kProductColumns == 0 &&
+        w.size(1) % kernels::cpu::kProductColumns == 0 && a.x.numel() >= 512 * w.size(0)) {
+      multiply_ = launch.kernels().multiply;
+    }
   }
 
-  [[nodiscard]] int64_t tile(int64_t tokens) const { return std::min(tile_, tokens); }
+  [[nodiscard]] bool packs() const { return multiply_ == nullptr; }
 
   /// The transpose of a weight, as the right operand of `run`.
   [[nodiscard]] Tensor transposed(const Tensor& weight) const {
@@ -44,8 +40,9 @@ class Products {
       return;
     }
     if (addend.defined() && !addend.is_same(out)) out.copy_(addend);
-    constexpr int64_t kRows = 48;
-    constexpr int64_t kColumns = 256;
+    const bool alone = kernels::cpu::thread_count() == 1;
+    const int64_t rows = alone ? 384 : 96;
+    const int64_t columns = alone ? out.size(1) : 128;
     const kernels::cpu::Product<float> whole{out.size(0),
                                              out.size(1),
                                              a.size(1),
@@ -57,13 +54,13 @@ class Products {
                                              out.mutable_data_ptr<float>(),
                                              out.stride(0),
                                              addend.defined()};
-    const int64_t across = ceil_div(whole.columns, kColumns);
-    kernels::cpu::parallel_tasks(ceil_div(whole.rows, kRows) * across, [&](int64_t task, int) {
-      const int64_t row = task / across * kRows;
-      const int64_t column = task % across * kColumns;
+    const int64_t across = ceil_div(whole.columns, columns);
+    kernels::cpu::parallel_tasks(ceil_div(whole.rows, rows) * across, [&](int64_t task, int) {
+      const int64_t row = task / across * rows;
+      const int64_t column = task % across * columns;
       kernels::cpu::Product<float> part = whole;
-      part.rows = std::min(kRows, whole.rows - row);
-      part.columns = std::min(kColumns, whole.columns - column);
+      part.rows = std::min(rows, whole.rows - row);
+      part.columns = std::min(columns, whole.columns - column);
       part.a += row * whole.a_row;
       part.b += column;
       part.c += row * whole.c_row + column;
@@ -72,7 +69,6 @@ class Products {
   }
 
  private:
-  int64_t tile_ = std::numeric_limits<int64_t>::max();
   decltype(kernels::KernelSet::multiply) multiply_ = nullptr;
 };
 
@@ -87,20 +83,20 @@ class Ffn {
         w_gate_up_(as_rows(a.w_gate_up)),
         w_down_(as_rows(a.w_down)),
         norm_weight_(dense(a.norm_weight, sum_type(x_.scalar_type()))),
-        tile_(products_.tile(x_.size(0))),
-        normalized_(norm_weight_.defined() ? buffer(x_.size(1)) : Tensor()),
-        hidden_(buffer(w_down_.size(1))) {}
+        tiles_(x_, w_down_, products_.packs()),
+        normalized_(norm_weight_.defined() ? tiles_.buffer(x_.size(1)) : Tensor()),
+        hidden_(tiles_.buffer(w_down_.size(1))) {}
 
   /// `saved` receives the pre-activations, unless it is undefined.
   void forward(const Tensor& out, const Tensor& saved, bool dual) const {
     const Tensor gate_up = products_.transposed(w_gate_up_);
     const Tensor down = products_.transposed(w_down_);
     const Tensor bias = dense(a_.b_gate_up, x_.scalar_type());
-    const Tensor own_pre = saved.defined() || dual ? Tensor() : buffer(w_gate_up_.size(0));
-    for_each_tile([&](const auto& of_all, const auto& of_tile) {
-      const Tensor n = normalize(of_all(x_));
-      const Tensor pre = saved.defined() ? of_all(saved) : of_tile(own_pre);
-      const Tensor h = of_tile(hidden_);
+    const Tensor own_pre = saved.defined() || dual ? Tensor() : tiles_.buffer(w_gate_up_.size(0));
+    tiles_.for_each([&](const Tile& tile) {
+      const Tensor n = normalize(tile);
+      const Tensor pre = saved.defined() ? tile.of_all(saved) : tile.of_buffer(own_pre);
+      const Tensor h = tile.of_buffer(hidden_);
       if (dual) {
         launch_.kernels().ffn->dual_product({gate(pre, h), n.size(1), read_pointer(n),
                                              read_pointer(w_gate_up_), read_pointer(bias)},
@@ -109,66 +105,53 @@ class Ffn {
         products_.run(pre, n, gate_up, bias);
         launch_.kernels().ffn->gate(gate(pre, h), launch_.stream());
       }
-      products_.run(of_all(out), h, down, a_.residual ? of_all(x_) : a_.b_down);
-      if (a_.residual && a_.b_down.defined()) of_all(out).add_(a_.b_down);
+      products_.run(tile.of_all(out), h, down, a_.residual ? tile.of_all(x_) : a_.b_down);
+      if (a_.residual && a_.b_down.defined()) tile.of_all(out).add_(a_.b_down);
     });
   }
 
-  /// Writes the defined gradients of x and the two weights, and adds to the others.
+  /// Writes the gradients that are defined.
   void backward(const Tensor& grad_out, const Tensor& saved,
                 const std::vector<Tensor>& grads) const {
     const Tensor gate_up = saved.defined() ? Tensor() : products_.transposed(w_gate_up_);
-    const Tensor own_pre = saved.defined() ? Tensor() : buffer(w_gate_up_.size(0));
-    const Tensor grad_pre = buffer(w_gate_up_.size(0));
-    const Tensor grad_n = norm_weight_.defined() ? buffer(x_.size(1)) : Tensor();
-    bool first = true;
-    for_each_tile([&](const auto& of_all, const auto& of_tile) {
-      const Tensor g = of_all(grad_out);
-      const Tensor n = normalize(of_all(x_));
-      const Tensor pre = saved.defined() ? of_all(saved) : of_tile(own_pre);
+    const Tensor own_pre = saved.defined() ? Tensor() : tiles_.buffer(w_gate_up_.size(0));
+    const Tensor grad_pre = tiles_.buffer(w_gate_up_.size(0));
+    const Tensor grad_n = norm_weight_.defined() ? tiles_.buffer(x_.size(1)) : Tensor();
+    std::array<Tensor, 6> sums;
+    for (size_t i = 1; i < sums.size(); ++i) sums.at(i) = tiles_.partial_sums(grads[i]);
+    tiles_.for_each([&](const Tile& tile) {
+      const Tensor g = tile.of_all(grad_out);
+      const Tensor n = normalize(tile);
+      const Tensor pre = saved.defined() ? tile.of_all(saved) : tile.of_buffer(own_pre);
       if (!saved.defined()) products_.run(pre, n, gate_up, a_.b_gate_up);
-      const Tensor h = of_tile(hidden_);
-      const Tensor g_pre = of_tile(grad_pre);
+      const Tensor h = tile.of_buffer(hidden_);
+      const Tensor g_pre = tile.of_buffer(grad_pre);
       products_.run(h, g, w_down_);
       launch_.kernels().ffn->gate(gate(pre, h, g_pre), launch_.stream());
-      if (grads[1].defined()) add_product(grads[1], g_pre.t(), n, first);
-      if (grads[2].defined()) add_product(grads[2], g.t(), h, first);
-      first = false;
-      if (grads[4].defined()) grads[4].add_(g_pre.sum(0, false, grads[4].scalar_type()));
-      if (grads[5].defined()) grads[5].add_(g.sum(0, false, grads[5].scalar_type()));
+      if (sums[1].defined()) add_product(tile, sums[1], g_pre.t(), n);
+      if (sums[2].defined()) add_product(tile, sums[2], g.t(), h);
+      if (sums[4].defined()) tile.add(sums[4], g_pre.sum(0, false, sums[4].scalar_type()));
+      if (sums[5].defined()) tile.add(sums[5], g.sum(0, false, sums[5].scalar_type()));
       const Tensor skip = a_.residual ? g : Tensor();
       if (!norm_weight_.defined()) {
-        if (grads[0].defined()) products_.run(of_all(grads[0]), g_pre, w_gate_up_, skip);
+        if (grads[0].defined()) products_.run(tile.of_all(grads[0]), g_pre, w_gate_up_, skip);
       } else if (grads[0].defined() || grads[3].defined()) {
-        products_.run(of_tile(grad_n), g_pre, w_gate_up_);
+        products_.run(tile.of_buffer(grad_n), g_pre, w_gate_up_);
         // Where x needs no gradient, n's buffer takes it.
-        const Tensor weight =
-            launch_norm_backward(launch_, of_all(x_), norm_weight_, a_.eps, of_tile(grad_n), skip,
-                                 grads[0].defined() ? of_all(grads[0]) : n);
-        if (grads[3].defined()) grads[3].add_(weight);
+        const Tensor weight = launch_norm_backward(launch_, tile.of_all(x_), norm_weight_, a_.eps,
+                                                   tile.of_buffer(grad_n), skip,
+                                                   grads[0].defined() ? tile.of_all(grads[0]) : n);
+        if (sums[3].defined()) tile.add(sums[3], weight);
       }
     });
+    for (size_t i = 1; i < sums.size(); ++i) tiles_.add_up(sums.at(i), grads[i]);
   }
 
  private:
-  [[nodiscard]] Tensor buffer(int64_t width) const {
-    return new_buffer({tile_, width}, x_.options());
-  }
-
-  /// `body` gets two functions, which cut a tile's rows from a whole matrix and from a tile buffer.
-  template <class F>
-  void for_each_tile(const F& body) const {
-    for (int64_t first = 0; first < x_.size(0); first += tile_) {
-      const int64_t rows = std::min(tile_, x_.size(0) - first);
-      body([=](const Tensor& t) { return t.narrow(0, first, rows); },
-           [=](const Tensor& t) { return t.defined() ? t.narrow(0, 0, rows) : t; });
-    }
-  }
-
-  [[nodiscard]] Tensor normalize(const Tensor& x) const {
-    if (!norm_weight_.defined()) return x;
-    Tensor n = normalized_.narrow(0, 0, x.size(0));
-    launch_norm(launch_, x, norm_weight_, a_.eps, n);
+  [[nodiscard]] Tensor normalize(const Tile& tile) const {
+    if (!norm_weight_.defined()) return tile.of_all(x_);
+    Tensor n = tile.of_buffer(normalized_);
+    launch_norm(launch_, tile.of_all(x_), norm_weight_, a_.eps, n);
     return n;
   }
 
@@ -184,11 +167,12 @@ class Ffn {
   }
 
   /// Half-precision tiles are summed in float32.
-  void add_product(const Tensor& total, const Tensor& a, const Tensor& b, bool first) const {
-    if (total.scalar_type() == a.scalar_type()) {
-      products_.run(total, a, b, first ? Tensor() : total);
+  void add_product(const Tile& tile, const Tensor& sums, const Tensor& a, const Tensor& b) const {
+    if (sums.scalar_type() == a.scalar_type()) {
+      const Tensor total = sums[tile.chunk];
+      products_.run(total, a, b, tile.starts_chunk ? Tensor() : total);
     } else {
-      first ? total.copy_(a.mm(b)) : total.add_(a.mm(b));
+      tile.add(sums, a.mm(b));
     }
   }
 
@@ -199,7 +183,7 @@ class Ffn {
   Tensor w_gate_up_;
   Tensor w_down_;
   Tensor norm_weight_;
-  int64_t tile_;
+  Tiles tiles_;
   Tensor normalized_;
   Tensor hidden_;
 };
@@ -279,7 +263,7 @@ std::vector<Tensor> backward(const Tensor& grad_out, const OptionalTensor& pre, 
     if (!wanted.get(i)) continue;
     grads[i] = new_buffer(shapes.at(i),
                           x.options().dtype(at_once ? x.scalar_type() : sum_type(x.scalar_type())));
-    if (i > 2 || !has_work(a)) grads[i].zero_();
+    if (!has_work(a)) grads[i].zero_();
   }
   if (has_work(a)) {
     std::vector<Tensor> rows = grads;
