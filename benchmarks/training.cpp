@@ -99,6 +99,20 @@ void adam(const Setup& setup, int64_t tensors, int64_t rows, Memory peers) {
   check_same(weights[0][0], weights[1][0]);
 }
 
+/// A step has to read four arrays and write three, as these two passes do.
+void adam_floor(const Setup& setup) {
+  const c10::Device device = hearth::HardwareManager(setup.config).device();
+  const Tensor weight = at::randn({setup.size(16384), 1024}, device).requires_grad_();
+  weight.mutable_grad() = at::randn_like(weight);
+  hearth::FusedAdamW fused({weight});
+  const Tensor arrays = at::randn({4, weight.numel()}, device);
+  const Work touch = [&] {
+    arrays[0].add_(arrays[1]);
+    arrays.narrow(0, 2, 2).neg_();
+  };
+  compare(setup, "AdamW, against reading and writing as much", {touch}, {[&] { fused.step(); }});
+}
+
 void gradient_checkpointing(const Setup& setup) {
   const hearth::HardwareManager hw(setup.config);
   std::vector<hearth::nn::TransformerBlock> blocks;
@@ -158,6 +172,7 @@ int main(int argc, char** argv) {
   for (const int64_t tensors : {1, 16, 256})
     adam(setup, tensors, 16384 / tensors, Memory::LibTorch);
   adam(setup, 16, 1024, Memory::Reuse);
+  adam_floor(setup);
   gradient_checkpointing(setup);
   if (setup.config.device.name != "cpu") return 0;
   for (const int64_t rows : {65536, 16384, 4096, 1024, 256, 32})

@@ -52,11 +52,14 @@ at::Tensor normalize_rows(const at::Tensor& x) {
 /// On the CPU, at::dropout spends most of an epoch drawing one random number for each element. This
 /// draws 16 bits for each, which rounds `p` to 1 / 65,536.
 at::Tensor dropout(const at::Tensor& x, double p) {
-  if (!x.is_cpu() || p > 0.999) return at::dropout(x, p, /*train=*/true);
+  if (!x.is_cpu() || p < 0.001 || p > 0.999) return at::dropout(x, p, /*train=*/true);
   const at::Tensor bits =
       at::empty((x.numel() + 3) / 4, at::kLong).random_(INT64_MIN, std::optional<int64_t>());
   const at::Tensor draws = bits.view(at::kShort).narrow(0, 0, x.numel()).view(x.sizes());
-  return at::where(draws >= std::lround(p * 65536) - 32768, x, 0).div_(1 - p);
+  // Clamping is vectorised, where a comparison and `where` would branch on every element.
+  const int64_t last_dropped = std::lround(p * 65536) - 32769;
+  const at::Tensor kept = draws.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped);
+  return x * kept.to(x.scalar_type()).mul_(1 / (1 - p));
 }
 
 class NetworkImpl : public torch::nn::Module {

@@ -23,7 +23,8 @@ hearth_add_library(hearth_ops ops
   ops/gat/launch.cpp
   ops/gat/op.cpp
   ops/gat/plan.cpp
-  ops/gat/projection.cpp)
+  ops/gat/projection.cpp
+  ops/gat/sparse_product.cpp)
 target_include_directories(hearth_ops PRIVATE ../kernels)
 # The norm has the FFN's private names, and GCC warns of the node's private types in an included file.
 set_property(SOURCE ops/ffn/norm.cpp ops/checkpoint/node.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

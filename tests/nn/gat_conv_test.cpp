@@ -97,13 +97,29 @@ TEST(GATConv, RefusesWhatDoesNotFit) {
 }
 
 TEST(GATConv, SparseFeaturesEqualDenseOnes) {
-  GATConv conv(GATConvOptions(40, 3).heads(2).residual(true));
+  GATConv conv(GATConvOptions(40, 35).heads(2).residual(true));
   const Tensor x = at::randn({20, 40}) * at::rand({20, 40}).lt(0.1);
   const Graph graph(random_edges(20, 70), 20);
   const auto expected = with_gradients({conv(x, graph)}, conv->parameters());
   for (const Tensor& sparse : {x.to_sparse(), x.to_sparse_csr(), x.t().to_sparse().t()}) {
     expect_all_close(with_gradients({conv(sparse, graph)}, conv->parameters()), expected, 1e-5);
   }
+}
+
+TEST(GATConv, SparseFeaturesHaveSecondDerivativesAndCheckedIndices) {
+  GATConv conv(6, 4);
+  const Tensor x = at::randn({5, 6}).relu();
+  const Graph graph(random_edges(5, 12), 5);
+  const auto second = [&](const Tensor& input) {
+    const Tensor loss = conv(input, graph).square().sum();
+    const auto first = torch::autograd::grad({loss}, conv->parameters(), {}, true, true);
+    const Tensor total = at::flatten_dense_tensors(first).square().sum();
+    return at::flatten_dense_tensors(torch::autograd::grad({total}, conv->parameters()));
+  };
+  expect_all_close({second(x.to_sparse())}, {second(x)}, 1e-5);
+  const Tensor outside = at::_sparse_coo_tensor_unsafe(at::full({2, 1}, 5, at::kLong),
+                                                       at::ones({1}), {5, 6}, at::kSparse);
+  EXPECT_ERROR(conv(outside, graph), "entry 0 of the sparse features lies outside");
 }
 
 class GatLayer : public OnEveryPath {};

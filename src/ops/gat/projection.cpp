@@ -6,6 +6,7 @@
 
 #include "ops/autograd.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/gat/sparse_product.hpp"
 #include "platform/cpu/parallel.hpp"
 
 namespace hearth::detail {
@@ -159,7 +160,8 @@ Tensor folded_weight(const Tensor& weight, const Tensor& attention) {
 Tensor full_precision_linear(const Tensor& x, const Tensor& weight) {
   const NoAutocast no_autocast;
   const Tensor columns = to_float(weight).t();
-  return to_float(x).mm(x.layout() == at::kStrided ? columns : columns.contiguous());
+  return x.layout() == at::kStrided ? to_float(x).mm(columns)
+                                    : sparse_product(to_float(x), columns);
 }
 
 }  // namespace

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/dispatch.hpp"
+
+namespace hearth::detail {
+
+/// `x.mm(columns)`, for a sparse `x` and dense `columns`.
+Tensor sparse_product(const Tensor& x, const Tensor& columns);
+
+}  // namespace hearth::detail
