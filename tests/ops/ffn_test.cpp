@@ -136,7 +136,7 @@ TEST(FfnOnTheCpu, RepeatsBitForBitOnAnyNumberOfThreads) {
   expect_all_close(alone, run(at::kDouble), tolerance_for(at::kFloat));
 }
 
-TEST(FfnOnTheCpu, ItsThreadsKeepTheCallersMode) {
+TEST(FfnOnTheCpu, ItsThreadsWorkInInferenceMode) {
   const auto in =
       leaves({at::randn({1000, 10}), at::randn({40, 10}), at::randn({10, 20})}, at::kCPU);
   const Tensor expected = gated_ffn(in[0], in[1], in[2]);

@@ -2,7 +2,7 @@
 // and the residual find their data in cache. On a GPU all tokens are one tile.
 #pragma once
 
-#include <ATen/ThreadLocalState.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/sum.h>
 
 #include <bit>
@@ -84,9 +84,9 @@ class Tiles {
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) run_chunk(chunk, 0);
       return;
     }
-    const at::ThreadLocalState callers;  // The body calls LibTorch's ops.
     kernels::cpu::parallel_tasks(chunks_, [&](int64_t chunk, int thread) {
-      const at::ThreadLocalStateGuard guard(callers);
+      // A copy of the caller's whole state could hold Python's hooks, and wait for its lock.
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
       run_chunk(chunk, thread);
     });
   }
