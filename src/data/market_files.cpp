@@ -1,7 +1,8 @@
+#include <c10/util/flat_hash_map.h>
+
 #include <chrono>
 #include <cmath>
 #include <map>
-#include <unordered_map>
 
 #include "data/bar_table.hpp"
 #include "data/byte_stream.hpp"
@@ -62,7 +63,7 @@ class BySymbol {
   std::map<std::string, Entry> entries;
 
  private:
-  std::unordered_map<uint32_t, std::pair<int64_t, Entry*>> known_;
+  ska::flat_hash_map<uint32_t, std::pair<int64_t, Entry*>> known_;
 };
 
 /// Calls `take(records, symbol_of)` on all of a file, a stretch at a time.
