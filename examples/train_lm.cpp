@@ -1,4 +1,5 @@
 // Trains a character-level language model on a text file.
+#include <hearth/detail/atomic_file.hpp>
 #include <nlohmann/json.hpp>
 
 #include "cli/program.hpp"
@@ -45,6 +46,8 @@ std::string sample(const hearth::HardwareManager& hw, LanguageModel& model,
 void train(const Arguments& a) {
   hearth::ProcessGroup group(a.group);
   std::ostream notes(group.is_main() ? std::cerr.rdbuf() : nullptr);
+  // A path that cannot be written should fail before the training.
+  if (a.save_weights && group.is_main()) const hearth::detail::AtomicFile writable(*a.save_weights);
   if (!a.text) notes << "No --text was given, so this trains on generated sentences.\n";
   const example::Characters text(a.text ? example::read_text(*a.text) : example::generated_text());
   const int64_t length = text.ids.numel();
@@ -67,6 +70,11 @@ void train(const Arguments& a) {
       c10::str(a.shape.heads, ' ', a.seed, ' ', length, ' ', c10::Join("", text.alphabet));
   const example::Training run =
       example::Trainer(group, hw, model, text.ids.slice(0, 0, split), identity, a).run();
+  if (run.skipped_steps > 0) {
+    notes << run.skipped_steps
+          << " step(s) were skipped for Inf or NaN gradients. A few are usual in fp16; otherwise "
+             "lower --lr.\n";
+  }
   if (a.save_weights && group.is_main()) hearth::save_weights(*model, *a.save_weights);
 
   model->eval();
@@ -85,6 +93,7 @@ void train(const Arguments& a) {
                                       {"step_ms", run.step_ms},
                                       {"world_size", group.world_size()},
                                       {"resumed_from_step", run.resumed_from_step},
+                                      {"skipped_steps", run.skipped_steps},
                                       {"micro_batch", run.micro_batch},
                                       {"peak_memory_bytes", hw.memory_stats().peak},
                                       {"vocabulary", text.alphabet.size()},

@@ -37,7 +37,8 @@ struct Characters {
 
 inline std::string read_text(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
-  TORCH_CHECK(file && !std::filesystem::is_directory(path), path, ": cannot open this file");
+  TORCH_CHECK(file, path, ": cannot open this file");
+  TORCH_CHECK(!std::filesystem::is_directory(path), path, ": this is a folder, not a file");
   std::string text(std::istreambuf_iterator<char>(file), {});
   TORCH_CHECK(text.find('\0') == std::string::npos, path,
               ": the file is binary or UTF-16; expected UTF-8 text");

@@ -15,6 +15,7 @@ struct Training {
   double step_ms = 0;  ///< The median; 0 if no step was left to take.
   int64_t resumed_from_step = 0;
   int64_t micro_batch = 0;
+  int64_t skipped_steps = 0;
 };
 
 class Trainer {
@@ -39,7 +40,7 @@ class Trainer {
   Training run() {
     Training result{.resumed_from_step = resume(), .micro_batch = split_batch()};
     if (a_.recommend) print_recommendations(result.micro_batch);
-    std::vector<double> times = take_steps();
+    std::vector<double> times = take_steps(result.skipped_steps);
     std::ranges::sort(times);
     if (!times.empty()) result.step_ms = times[times.size() / 2];
     return result;
@@ -73,7 +74,8 @@ class Trainer {
     }
     TORCH_CHECK(identity_ == expected, checkpoint_file().string(),
                 ": it is of a run with another text, --heads or --seed");
-    if (group_.is_main()) std::cerr << "Resuming from step " << step_.steps() << '\n';
+    if (group_.is_main())
+      std::cerr << "Resuming from step " << step_.steps() << ", with the saved --lr\n";
     return step_.steps();
   }
 
@@ -103,7 +105,7 @@ class Trainer {
   }
 
   /// Returns the milliseconds of each step.
-  std::vector<double> take_steps() {
+  std::vector<double> take_steps(int64_t& skipped) {
     using Clock = std::chrono::steady_clock;
     const hearth::ShardedSampler sampler(windows_.size(0),
                                          {.global_batch_size = a_.batch,
@@ -124,15 +126,17 @@ class Trainer {
     for (const at::Tensor& rows : batches) {
       const auto start = Clock::now();
       at::Tensor loss;
+      hearth::StepResult result;
       for (const at::Tensor& part : rows.tensor_split(calls)) {
         const auto weight = static_cast<double>(part.size(0));
-        const hearth::StepResult result = a_.compile && calls == 1 && group_.world_size() == 1
-                                              ? compiled({part})
-                                              : step_([&] { return model_->loss(part); }, weight);
+        result = a_.compile && calls == 1 && group_.world_size() == 1
+                     ? compiled({part})
+                     : step_([&] { return model_->loss(part); }, weight);
         if (result.loss.defined()) loss = result.loss;
       }
       hw_.synchronize();
       times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+      if (result.skipped()) ++skipped;
       const int64_t done = step_.steps();
       if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps)) {
         state_.save(checkpoint_file());

@@ -74,7 +74,7 @@ std::string MemoryProfiler::report() const {
                        const std::string& label) {
     out << std::setw(11) << a << std::setw(11) << b << std::setw(11) << c << "  " << label << '\n';
   };
-  row("before", "after", "peak", "");
+  if (!records_.empty()) row("before", "after", "peak", "");
   for (const MemoryRecord& r : records_) {
     row(format_bytes(r.before), format_bytes(r.after), format_bytes(r.peak), r.label);
   }

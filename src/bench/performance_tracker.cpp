@@ -141,7 +141,11 @@ BaselineComparison PerformanceTracker::compare(const Baseline& baseline, double 
     }
   }
   TORCH_CHECK(!result.changes.empty(),
-              "the baseline has none of this run's figures, so nothing was compared");
+              "the baseline has none of this run's figures, so nothing was compared",
+              current_.figures.empty() || baseline.figures.empty()
+                  ? ""
+                  : c10::str(": it has ", baseline.figures.begin()->first, " where this run has ",
+                             current_.figures.begin()->first));
   return result;
 }
 

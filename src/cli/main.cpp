@@ -74,12 +74,15 @@ int main(int argc, char** argv) {
   InfoArguments info;
   DataArguments data;
   BenchArguments bench;
-  return run_program("hearth", "Hardware-aware training for LibTorch.", argc, argv,
-                     [&](CLI::App& app) {
-                       app.set_version_flag("--version", HEARTH_VERSION);
-                       app.require_subcommand(1);
-                       add_info(app, info);
-                       add_data(app, data);
-                       add_bench(app, bench);
-                     });
+  return run_program(
+      "hearth", "Hardware-aware training for LibTorch.", argc, argv, [&](CLI::App& app) {
+        app.set_version_flag("--version", HEARTH_VERSION);
+        app.require_subcommand(0, 1);  // Requiring one would hide which word was mistyped.
+        app.callback([&] {
+          if (app.get_subcommands().empty()) throw CLI::RequiredError("A subcommand");
+        });
+        add_info(app, info);
+        add_data(app, data);
+        add_bench(app, bench);
+      });
 }

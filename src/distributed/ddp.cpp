@@ -27,6 +27,10 @@ struct ReachAll : torch::autograd::Function<ReachAll> {
   }
 };
 
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
 Tensors without_repeats(Tensors tensors) {
   std::unordered_set<const void*> seen;
   std::erase_if(tensors,
@@ -112,7 +116,12 @@ class DistributedDataParallel::Reducer : public c10d::Reducer {
     Tensors roots{ReachAll::apply(at::TensorList(params_))};
     local_used_map_.zero_();  // Gradients that were since dropped have left marks there.
     prepare_for_forward();
-    prepare_for_backward(roots);
+    {
+      // LibTorch would advise against a flag that users neither set nor can change.
+      IgnoreWarnings ignore;
+      const c10::WarningUtils::WarningHandlerGuard guard(&ignore);
+      prepare_for_backward(roots);
+    }
     if (loss.defined()) roots.push_back(loss);
     torch::autograd::backward(roots);
   }

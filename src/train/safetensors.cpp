@@ -106,6 +106,7 @@ void check_layout(std::vector<Entry>& entries, int64_t data_bytes, const std::st
 Safetensors read_safetensors(const std::filesystem::path& path) {
   const std::string file = path.string();
   std::error_code error;
+  TORCH_CHECK(!std::filesystem::is_directory(path, error), file, ": this is a folder, not a file");
   TORCH_CHECK(std::filesystem::is_regular_file(path, error), file, ": cannot open this file");
   std::ifstream in(path, std::ios::binary | std::ios::ate);
   TORCH_CHECK(in, file, ": cannot open this file");

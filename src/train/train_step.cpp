@@ -1,9 +1,11 @@
 #include <c10/util/ScopeExit.h>
+#include <hearth/device/log.hpp>
 #include <hearth/train/train_step.hpp>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
 #include <cmath>
+#include <unordered_set>
 
 namespace hearth {
 namespace {
@@ -11,6 +13,17 @@ namespace {
 GradScalerOptions scaler_options(GradScalerOptions options, const HardwareManager& hardware) {
   options.enabled = options.enabled && hardware.settings().loss_scaling.value;
   return options;
+}
+
+/// True also where there is nothing to train.
+bool trains_any(const torch::optim::Optimizer& optimizer, const std::vector<at::Tensor>& weights) {
+  std::unordered_set<const void*> held;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& p : group.params()) held.insert(p.unsafeGetTensorImpl());
+  }
+  const auto is_held = [&](const at::Tensor& p) { return held.contains(p.unsafeGetTensorImpl()); };
+  return std::ranges::none_of(weights, &at::Tensor::requires_grad) ||
+         std::ranges::any_of(weights, is_held);
 }
 
 }  // namespace
@@ -30,6 +43,12 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
   TORCH_CHECK(parameters.empty() || std::ranges::any_of(parameters, placed),
               "TrainStep: the model is on ", parameters[0].device(), " but the manager uses ",
               hardware.device(), "; call prepare_model first");
+  // Not an error, since a run may tune its inputs through a model that it leaves alone.
+  if (!trains_any(optimizer, parameters)) {
+    detail::log(LogLevel::Warning,
+                "TrainStep: the optimizer holds none of the model's parameters, so the model will "
+                "not change");
+  }
   if (options.schedule) schedule_.emplace(optimizer, *options.schedule);
 }
 
@@ -162,7 +181,7 @@ void TrainStep::check_progress() {
   TORCH_CHECK(!skipped_.reached(options_.scaler.patience),
               "TrainStep: gradients were Inf or NaN for ", options_.scaler.patience,
               " steps in a row. Those steps left the weights untouched. Look for NaN in the data "
-              "or the loss");
+              "or the loss, or lower the learning rate");
 }
 
 void TrainStep::drop_window() {

@@ -12,6 +12,13 @@ LoadedWeights load(torch::nn::Module& module, const TensorMap& weights,
                    const LoadWeightsOptions& options, const std::string& what) {
   const TensorMap targets = weights_of(module);
   const TensorMap sources = detail::under(options.prefix, weights);
+  const auto in_checkpoint = [&](const auto& target) {
+    return !sources.contains(target.first) && sources.contains("model." + target.first);
+  };
+  TORCH_CHECK(!options.strict || targets.empty() || !std::ranges::all_of(targets, in_checkpoint),
+              what,
+              ": the weights stand under \"model.\", as in a checkpoint; resume from it, or "
+              "load it with that prefix");
   LoadedWeights report = detail::check_matching(targets, sources, options.strict, what);
   detail::copy_matching(targets, sources);
   return report;

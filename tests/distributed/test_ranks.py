@@ -35,6 +35,7 @@ def test_train_lm_ends_where_one_process_does_and_only_rank_0_speaks(size, loss_
     assert result["validation_loss"] == pytest.approx(loss_alone, abs=1e-3)
     assert "step 60/60" in texts[0][1]
     assert all("step" not in out + err and "hearth" not in err for out, err in texts[1:])
+    assert all("find_unused_parameters" not in err for _, err in texts)
 
 
 def test_starts_from_slurms_variables(loss_alone):

@@ -1,6 +1,7 @@
 // Agreement with PyG is in parity/test_gat.py. These are the cases where Hearth differs or adds.
 #include <hearth/nn/gat_conv.hpp>
 #include <hearth/runtime/autocast.hpp>
+#include <torch/csrc/autograd/autograd.h>
 
 #include "support/paths.hpp"
 

@@ -39,3 +39,8 @@ def test_bad_input_is_one_line(programs, tmp_path):
     )
     assert "fp8" in programs.error("hearth", "info", "--precision", "fp8")
     assert "--colour" in programs.error("hearth", "info", "--colour")
+
+
+def test_a_missing_or_mistyped_command_is_named(programs):
+    assert "subcommand is required" in programs.error("hearth")
+    assert "inf" in programs.error("hearth", "inf").split("; see")[0].split()

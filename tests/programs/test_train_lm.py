@@ -61,7 +61,14 @@ def test_bad_input_is_one_line(programs, tmp_path):
     )
     assert "UTF-16" in programs.error("train_lm", "--text", tmp_path / "wide.txt")
     assert "absent: cannot open" in programs.error("train_lm", "--text", tmp_path / "absent")
+    assert "not a regular file" in programs.error("train_lm", "--save-weights", tmp_path)
     assert "multiple of the 3 heads" in programs.error("train_lm", "--text", __file__, "--heads", 3)
+
+
+def test_skipped_steps_are_counted(programs):
+    run = ("train_lm", "--layers", 1, "--width", 32, "--steps", 20, "--sample", 0)
+    assert programs.result(*run, "--precision", "fp32")["skipped_steps"] == 0
+    assert "step(s) were skipped" in programs.run(*run, "--lr", 1e30).stderr
 
 
 def test_killed_at_any_moment_it_resumes_to_the_same_bits(programs, tmp_path):

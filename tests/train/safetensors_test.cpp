@@ -85,6 +85,8 @@ TEST(Weights, TakesTiedWeightsByEitherNameAndAModelOutOfACheckpoint) {
   SmallRun run;
   run.state.save(folder.path() / "run");
   SmallModel model;
+  EXPECT_ERROR(load_weights(model, folder.path() / "run"), "as in a checkpoint");
+  EXPECT_ERROR(load_weights(model, folder.path()), "this is a folder");
   load_weights(model, folder.path() / "run", {.prefix = "model."});
   EXPECT_TRUE(close(model.linear->weight, run.model.linear->weight, 0));
 }

@@ -78,6 +78,21 @@ TEST(TrainStep, PartialAndUnevenWindowsAreWeightedRightly) {
   EXPECT_TRUE(close(uneven.weights(), whole.weights()));
 }
 
+TEST(TrainStep, WarnsOfAnotherModelsOptimizer) {
+  Regression run(Precision::FP32);
+  torch::nn::Linear other = Regression::make_model(run.hw);
+  std::string logged;
+  const LogLevel level = log_level();
+  set_log_level(LogLevel::Warning);
+  set_log_sink([&](LogLevel, std::string_view message) { logged += message; });
+  const TrainStep right(run.hw, *run.model, run.optimizer);
+  EXPECT_EQ(logged, "");
+  const TrainStep wrong(run.hw, *other, run.optimizer);
+  EXPECT_THAT(logged, ::testing::HasSubstr("none of the model's parameters"));
+  set_log_sink({});
+  set_log_level(level);
+}
+
 TEST(TrainStep, ClipsAfterUnscaling) {
   Regression exact(Precision::FP32);
   exact.loss().backward();
