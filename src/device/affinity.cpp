@@ -2,6 +2,7 @@
 
 #include <hearth/device/settings.hpp>
 
+#include <algorithm>
 #include <cstring>
 
 #include "device/hwloc.hpp"
