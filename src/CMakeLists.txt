@@ -136,5 +136,4 @@ hearth_add_library(hearth_data data
   data/text_file.cpp
   data/times.cpp)
 target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
-find_package(Threads REQUIRED)
-target_link_libraries(hearth_data PRIVATE "${ZSTD_LIBRARY}" Threads::Threads)
+target_link_libraries(hearth_data PRIVATE "${ZSTD_LIBRARY}")

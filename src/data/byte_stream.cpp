@@ -16,14 +16,6 @@ ByteStream::ByteStream(const std::filesystem::path& path)
     fail("this is DBZ, which DBN replaced; convert it with Databento's dbn tool");
   }
   zstd_.reset(ZSTD_createDCtx(), ZSTD_freeDCtx);  // It refuses a window beyond 128 MiB.
-  // A pipe may stall, and nothing could then stop the thread.
-  if (std::error_code error; !std::filesystem::is_regular_file(path, error)) return;
-  for (auto& block : blocks_) block.resize(size_t{1} << 20);
-  start_block();
-}
-
-void ByteStream::start_block() {
-  next_ = std::async([this] { return decode(blocks_[1].data(), blocks_[1].size()); });
 }
 
 bool ByteStream::is_compressed(std::string_view start) {
@@ -40,24 +32,6 @@ bool ByteStream::refill() {
 }
 
 size_t ByteStream::read(char* to, size_t size) {
-  if (!next_.valid()) return decode(to, size);
-  size_t done = 0;
-  while (done < size) {
-    if (decoded_.empty()) {
-      const size_t count = next_.get();
-      if (count == 0) break;
-      blocks_[0].swap(blocks_[1]);
-      decoded_ = {blocks_[0].data(), count};
-      start_block();
-    }
-    const size_t count = decoded_.copy(to + done, size - done);
-    decoded_.remove_prefix(count);
-    done += count;
-  }
-  return done;
-}
-
-size_t ByteStream::decode(char* to, size_t size) {
   size_t done = 0;
   while (done < size) {
     const bool ended = unread_.empty() && !refill();

@@ -74,18 +74,6 @@ TEST(Dbn, StreamsEveryVersionPlainAndCompressed) {
   }
 }
 
-TEST(Dbn, DecompressesAheadAcrossBlocksAndCanStopEarly) {
-  std::string plain = head(3);
-  for (int i = 1; i <= 70'000; ++i) plain += bar(kNewYear2024 + i, int64_t{i} * 1'000'000'000);
-  const std::string packed = compressed(plain);
-  const data::MarketSummary s = summary(packed);
-  EXPECT_EQ(std::tie(s.bars, s.mean_close, s.last_close), std::tuple(70'000, 35'000.5, 70'000));
-  EXPECT_ERROR(summary(packed.substr(0, packed.size() - 9)), "cut short within its zstd data");
-  TempFolder folder;
-  data::DbnRecords records;
-  EXPECT_TRUE(data::DbnReader(folder.write("a.dbn.zst", packed)).read(records));
-}
-
 TEST(Dbn, NamesARecordAsOnItsOwnDay) {
   const auto named = [](const char* symbol, int64_t time) {
     return record(0x16, time, padded(padded("", 73) + symbol, 160), 8) + bar(time, 1, 8);
