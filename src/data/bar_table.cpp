@@ -198,6 +198,11 @@ class Reader {
     return latest - earliest;
   }
 
+  [[nodiscard]] bool year_first_spans_least() const {
+    const int64_t days = days_spanned(DateOrder::YearFirst);
+    return days < days_spanned(DateOrder::DayFirst) && days < days_spanned(DateOrder::MonthFirst);
+  }
+
   /// The one order in which all dates exist. Dots mean that the day comes first.
   [[nodiscard]] DateOrder settle_order() const {
     const auto open =
@@ -207,11 +212,8 @@ class Reader {
     std::vector<DateOrder> possible{DateOrder::DayFirst, DateOrder::MonthFirst};
     const char separator = open->time.separator;
     // With slashes the year is rarely first, so that counts only where it puts the dates closer.
-    const auto year_first = days_spanned(DateOrder::YearFirst);
-    if (separator == '-' || (separator == '/' && year_first < days_spanned(DateOrder::DayFirst) &&
-                             year_first < days_spanned(DateOrder::MonthFirst))) {
+    if (separator == '-' || (separator == '/' && year_first_spans_least()))
       possible.push_back(DateOrder::YearFirst);
-    }
     std::erase_if(possible, [&](DateOrder order) {
       return !all([&](const Row& row) { return row.time.resolve(order).has_value(); });
     });
@@ -223,10 +225,10 @@ class Reader {
       });
     };
     if (separator != '.' && !all(alike)) {
-      table_.file().fail(open->line,
-                         "the dates are ambiguous: nothing shows whether the day, the month or the "
-                         "year comes first; "
-                         "set the date order option (--date-order) to dmy, mdy or ymd");
+      table_.file().fail(
+          open->line,
+          "the dates are ambiguous: nothing shows whether the day, the month or the "
+          "year comes first; set the date order option (--date-order) to dmy, mdy or ymd");
     }
     return possible[0];
   }

@@ -16,9 +16,9 @@ using kernels::ceil_div;
 class Products {
  public:
   Products(const KernelLaunch& launch, const FfnArguments& a) {
-    // LibTorch's GEMM packs its operands for each call. Weights that stay in cache need no packing,
-    // so they go through the register-tile product. Forward transposes them for it, which too few
-    // tokens do not repay.
+    // LibTorch's GEMM packs both operands for each call, which weights that stay in cache do not
+    // repay, so they go through the register-tile product. Forward transposes them for it, which
+    // takes enough tokens.
     const Tensor& w = a.w_down;
     if (stays_in_cache(w) && w.size(0) % kernels::cpu::kProductColumns == 0 &&
         w.size(1) % kernels::cpu::kProductColumns == 0 && a.x.numel() >= 512 * w.size(0)) {
