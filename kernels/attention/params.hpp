@@ -19,6 +19,13 @@ namespace hearth::kernels::attention {
 /// Queries and keys go in blocks of this many, so that one word holds a row of a block's mask.
 inline constexpr int kBlock = 64;
 inline constexpr int kMaxGpuHeadSize = 128;
+/// Up to this many queries, the GPU packs grouped heads together and splits long lists of keys.
+inline constexpr int kFewQueries = 16;
+
+/// The head size of the narrowest GPU build that holds `width`.
+HEARTH_INLINE constexpr int gpu_head_size(int64_t width) {
+  return width <= 64 ? 64 : width <= 128 ? 128 : kMaxGpuHeadSize;
+}
 
 /// The pattern of a block that keeps every entry.
 inline constexpr int kFull = -1;
@@ -76,6 +83,7 @@ struct Problem {
   int64_t keys = 0;
   int64_t width = 0;
   DType dtype = DType::Float32;
+  bool tf32 = false;  ///< Whether a GPU may round float32 operands to TF32.
   View q;
   View k;
   View v;

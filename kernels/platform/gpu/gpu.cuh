@@ -88,6 +88,11 @@ HEARTH_DEVICE T from_float(float x) {
 
 HEARTH_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
+/// `fast_exp` as an argument.
+struct FastExp {
+  HEARTH_DEVICE float operator()(float x) const { return fast_exp(x); }
+};
+
 /// The elements of `T` in one 16-byte load.
 template <class T>
 inline constexpr int kPackSize = 16 / sizeof(T);
