@@ -42,6 +42,25 @@ inline uint32_t shuffle(uint32_t bits, int lane, int width) {
   return mine.taken;
 }
 
+template <int Width>
+uint32_t shuffle_wave(uint32_t bits, int lane) {
+  if (lane < 0 || lane >= Width) emulator::fail("a shuffle reaches outside its wave or group");
+  return shuffle(bits, (thread_index() % kWave & -Width) + lane, kWave);
+}
+
+inline uint32_t shuffle_across(uint32_t bits, int bit) {
+  return shuffle(bits, thread_index() % kWave ^ bit, kWave);
+}
+
+inline bool any_lane(bool condition) {
+  emulator::rendezvous(kWave, &condition, [](void* const* all, int count) {
+    bool any = false;
+    for (int l = 0; l < count; ++l) any = any || *static_cast<bool*>(all[l]);
+    for (int l = 0; l < count; ++l) *static_cast<bool*>(all[l]) = any;
+  });
+  return condition;
+}
+
 inline float to_float(Half x) { return c10::Half(x.bits, c10::Half::from_bits()); }
 inline Half to_half(float x) { return {c10::Half(x).x}; }
 inline BFloat16 to_bfloat16(float x) { return {c10::BFloat16(x).x}; }

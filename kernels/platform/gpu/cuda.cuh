@@ -35,6 +35,17 @@ HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {
   return __shfl_sync(members, bits, lane, width);
 }
 
+inline constexpr uint32_t kWholeWarp = 0xffffffffU;
+
+template <int Width>
+HEARTH_DEVICE uint32_t shuffle_wave(uint32_t bits, int lane) {
+  return __shfl_sync(kWholeWarp, bits, lane, Width);
+}
+HEARTH_DEVICE uint32_t shuffle_across(uint32_t bits, int bit) {
+  return __shfl_xor_sync(kWholeWarp, bits, bit);
+}
+HEARTH_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
+
 HEARTH_DEVICE float to_float(Half x) { return __half2float(__ushort_as_half(x.bits)); }
 HEARTH_DEVICE Half to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
 HEARTH_DEVICE BFloat16 to_bfloat16(float x) {

@@ -177,6 +177,39 @@ struct LaneGroup {
   }
 };
 
+/// A `LaneGroup` whose calls the whole wave makes together, which is cheaper on NVIDIA.
+template <int Width = kWave>
+struct WaveGroup {
+  static constexpr int width = Width;  // NOLINT(readability-identifier-naming): as in LaneGroup.
+
+  [[nodiscard]] HEARTH_DEVICE static int rank() { return thread_index() & (Width - 1); }
+
+  [[nodiscard]] HEARTH_DEVICE static float from(int source, float value) {
+    return bit_cast<float>(shuffle_wave<Width>(bit_cast<uint32_t>(value), source));
+  }
+
+  /// The `value` of the lane whose rank differs in `bit`.
+  [[nodiscard]] HEARTH_DEVICE static float across(int bit, float value) {
+    return bit_cast<float>(shuffle_across(bit_cast<uint32_t>(value), bit));
+  }
+
+  [[nodiscard]] HEARTH_DEVICE static float sum(float value, int bits = kWave - 1) {
+    HEARTH_UNROLL
+    for (int bit = 1; bit < Width; bit *= 2) {
+      if ((bits & bit) != 0) value += across(bit, value);
+    }
+    return value;
+  }
+
+  [[nodiscard]] HEARTH_DEVICE static float max(float value, int bits = kWave - 1) {
+    HEARTH_UNROLL
+    for (int bit = 1; bit < Width; bit *= 2) {
+      if ((bits & bit) != 0) value = kernels::max(value, across(bit, value));
+    }
+    return value;
+  }
+};
+
 /// The narrowest lane group with a lane for each of `items`, or else the current device's wave.
 inline int group_width_for(int64_t items) {
   const int wave = wave_width();

@@ -47,6 +47,21 @@ HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {
   return __builtin_amdgcn_ds_bpermute(source * 4, static_cast<int>(bits));
 }
 
+template <int Width>
+HEARTH_DEVICE uint32_t shuffle_wave(uint32_t bits, int lane) {
+  return shuffle(bits, lane, Width);
+}
+HEARTH_DEVICE uint32_t shuffle_across(uint32_t bits, int bit) {
+  return shuffle(bits, (thread_index() & (kWave - 1)) ^ bit, kWave);
+}
+HEARTH_DEVICE bool any_lane(bool condition) {
+  if constexpr (kWave == 64) {
+    return __builtin_amdgcn_ballot_w64(condition) != 0;
+  } else {
+    return __builtin_amdgcn_ballot_w32(condition) != 0;
+  }
+}
+
 HEARTH_DEVICE float to_float(Half x) { return __builtin_bit_cast(_Float16, x.bits); }
 HEARTH_DEVICE Half to_half(float x) {
   return {__builtin_bit_cast(uint16_t, static_cast<_Float16>(x))};
