@@ -17,8 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # One source for CUDA, HIP and the tests' emulator.
-set(HEARTH_GPU_SOURCES gpu_set.cu attention/gpu.cu ffn/gpu.cu gat/gpu.cu)
-list(TRANSFORM HEARTH_GPU_SOURCES PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
+file(GLOB_RECURSE HEARTH_GPU_SOURCES CONFIGURE_DEPENDS *.cu)
 
 if(NOT HEARTH_GPU_BACKEND STREQUAL "NONE")
   add_library(hearth_gpu_kernels OBJECT ${HEARTH_GPU_SOURCES})
