@@ -23,7 +23,7 @@ class Setup:
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize(self.device)
 
     def time(self, contestants: Mapping[str, Work]) -> dict[str, float]:
         """Median milliseconds. They take turns, so that a noisy moment falls on all of them."""
@@ -49,10 +49,10 @@ class Setup:
     def peak_mib(self, work: Work) -> float:
         """The most tensor memory that `work` holds at once, beyond what was there before."""
         if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
             work()
-            return (torch.cuda.max_memory_allocated() - before) / 2**20
+            return (torch.cuda.max_memory_allocated(self.device) - before) / 2**20
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             work()
         events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
@@ -89,8 +89,9 @@ class Table:
         self.row(*columns)
         self.row(*["---"] * len(columns))
 
-    def row(self, *cells: object) -> None:
-        print("| " + " | ".join(self.format(cell) for cell in cells) + " |", flush=True)
+    @classmethod
+    def row(cls, *cells: object) -> None:
+        print("| " + " | ".join(cls.format(cell) for cell in cells) + " |", flush=True)
 
     @staticmethod
     def format(cell: object) -> str:
