@@ -166,7 +166,7 @@ def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
             yield f"tile product, {dtype}", partial(check_tile, dtype, device)
         for table in TABLES:
             for line, case in read_cases(table):
-                if gpu and table == "attention" and int(case["width"]) > 128:
+                if gpu and table == "attention" and int(case["width"]) > 256:
                     continue  # The GPU kernel refuses these heads.
                 check = partial(check_case, table, case, dtype, device, "gpu" if gpu else "cpu")
                 yield f"{table}, {dtype}, {line}", check
