@@ -10,6 +10,7 @@
 
 #include "emulator/instructions.hpp"
 #include "emulator/machine.hpp"
+#include "emulator/traffic.hpp"
 
 #define HEARTH_DEVICE inline
 #define HEARTH_UNROLL
@@ -24,6 +25,13 @@ inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::HEARTH_EMULATED_UNIT;
 
 using emulator::barrier;
 using emulator::thread_index;
+
+inline void note_load(const void* address, int bytes) {
+  emulator::note_access(emulator::Access::Load, address, bytes);
+}
+inline void note_store(const void* address, int bytes) {
+  emulator::note_access(emulator::Access::Store, address, bytes);
+}
 
 inline uint32_t shuffle(uint32_t bits, int lane, int width) {
   if (width > kWave || lane < 0 || lane >= width)
@@ -112,6 +120,7 @@ Pack<T, 8> load_matrices(const T* row) {
   if (!emulator::is_shared(row, 16) || reinterpret_cast<uintptr_t>(row) % 16 != 0) {
     emulator::fail("ldmatrix needs a 16-byte aligned address in shared memory");
   }
+  emulator::note_access(emulator::Access::LoadMatrices, row, 16);
   struct Load {
     const T* row;
     Pack<T, 8> result;

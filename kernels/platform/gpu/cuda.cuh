@@ -28,6 +28,8 @@ inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::None;
 HEARTH_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 HEARTH_DEVICE void schedule_apart() {}
 HEARTH_DEVICE void barrier() { __syncthreads(); }
+HEARTH_DEVICE void note_load(const void* /*address*/, int /*bytes*/) {}
+HEARTH_DEVICE void note_store(const void* /*address*/, int /*bytes*/) {}
 
 /// Only the group's own lanes are named, since the groups of a warp may diverge.
 HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {

@@ -110,11 +110,13 @@ void with_packs(DType dtype, int64_t width, const F& body) {
 /// `from` must be aligned as `Pack<T, N>` is.
 template <int N, class T>
 HEARTH_DEVICE Pack<T, N> load_pack(const T* from) {
+  note_load(from, sizeof(Pack<T, N>));
   return *reinterpret_cast<const Pack<T, N>*>(from);
 }
 
 template <class T, int N>
 HEARTH_DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
+  note_store(to, sizeof(pack));
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 

@@ -41,6 +41,8 @@ inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::None;
 HEARTH_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
 HEARTH_DEVICE void schedule_apart() { __builtin_amdgcn_sched_barrier(0); }
 HEARTH_DEVICE void barrier() { __syncthreads(); }
+HEARTH_DEVICE void note_load(const void* /*address*/, int /*bytes*/) {}
+HEARTH_DEVICE void note_store(const void* /*address*/, int /*bytes*/) {}
 
 HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {
   const int source = (thread_index() & (kWave - 1) & -width) + lane;
