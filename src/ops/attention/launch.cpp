@@ -1,4 +1,5 @@
 // The private attention ops below autograd: they allocate the results and run a kernel.
+#include <ATen/Context.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
 #include <torch/library.h>
@@ -189,6 +190,11 @@ static_assert(std::is_same_v<decltype(forward), AttentionForward>);
 static_assert(std::is_same_v<decltype(backward), AttentionBackward>);
 
 }  // namespace
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
 
 TORCH_LIBRARY_FRAGMENT(hearth, m) {
   m.def(
