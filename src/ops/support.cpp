@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
+#include <ATen/record_function.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <hearth/detail/huge_pages.hpp>
 
@@ -85,6 +86,19 @@ void ArgumentCheck::probability(const char* name, double p) const {
 void synchronize(c10::Device device) {
   if (device.is_cuda())
     c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+}
+
+Tensor read_on_host(const Tensor& tensor) {
+  RECORD_FUNCTION("hearth::read_on_host", c10::ArrayRef<const c10::IValue>());
+  return tensor.to(at::kCPU).contiguous();
+}
+
+void record_stream(at::TensorList tensors) {
+  RECORD_FUNCTION("hearth::record_stream", c10::ArrayRef<const c10::IValue>());
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.defined() || !tensor.is_cuda() || !holds_data(tensor)) continue;
+    tensor.record_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(tensor.device()));
+  }
 }
 
 kernels::DType kernel_type(at::ScalarType dtype) {

@@ -51,6 +51,14 @@ inline void check_not_tracing(const char* what) {
 /// Waits for all streams of a GPU. Does nothing for other devices.
 void synchronize(c10::Device device);
 
+/// A contiguous copy of `tensor` on the host, for which the host waits. An op gathers all that it
+/// must know into one such call. Profiles show it as `hearth::read_on_host`.
+Tensor read_on_host(const Tensor& tensor);
+
+/// Keeps the memory of `tensors` from being reused until the current stream has done the work that
+/// it holds when they are freed. For plans, which may be read on any stream and destroyed at once.
+void record_stream(at::TensorList tensors);
+
 /// Checks an op's arguments against its first tensor, with errors that name the op and the
 /// argument.
 class ArgumentCheck {
