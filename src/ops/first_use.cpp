@@ -4,6 +4,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
+#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -35,6 +36,7 @@ class PlainAutograd {
 };
 
 std::string run_trial(const Trial& trial, const Tensor& like) {
+  RECORD_FUNCTION("hearth::first_use_check", c10::ArrayRef<const c10::IValue>());
   const PlainAutograd plain;
   // A wrong lane or index is off by about the values themselves, far beyond any rounding.
   const double tolerance = like.scalar_type() == at::kFloat ? 5e-3 : 5e-2;

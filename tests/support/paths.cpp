@@ -1,12 +1,67 @@
 #include "support/paths.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/record_function.h>
 #include <hearth/ops/detail/cpu_kernels.hpp>
 #include <torch/autograd.h>
 
 #include "emulator/device.hpp"
 
 namespace hearth::testing {
+namespace {
+
+struct LatestCall {
+  bool in_trial = false;
+  bool empty_operand = false;
+  int64_t launches_before = 0;
+  bool proven = false;
+};
+
+thread_local LatestCall latest;
+
+bool is_trial(const at::RecordFunction& call) {
+  return std::string_view(call.name()) == "hearth::first_use_check";
+}
+
+bool is_forward_op(const at::RecordFunction& call) {
+  const std::string_view name = call.name();
+  return name.starts_with("hearth::") && name.find("backward") == std::string_view::npos &&
+         call.operator_name().has_value();
+}
+
+std::unique_ptr<at::ObserverContext> enter_call(const at::RecordFunction& call) {
+  if (is_trial(call)) latest.in_trial = true;
+  if (latest.in_trial || !is_forward_op(call)) return nullptr;
+  // Each op's operands come first, and there are at most three.
+  const auto operands = call.inputs().slice(0, std::min<size_t>(3, call.inputs().size()));
+  const auto is_empty = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && value.toTensor().numel() == 0;
+  };
+  latest = {.empty_operand = std::ranges::any_of(operands, is_empty),
+            .launches_before = emulator::launch_count()};
+  return nullptr;
+}
+
+void leave_call(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+  if (is_trial(call)) {
+    latest.in_trial = false;
+    latest.launches_before = emulator::launch_count();
+  } else if (!latest.in_trial && is_forward_op(call)) {
+    latest.proven = latest.empty_operand || emulator::launch_count() > latest.launches_before;
+  }
+}
+
+}  // namespace
+
+LaunchWatch::LaunchWatch()
+    : callback_(at::addThreadLocalCallback(
+          at::RecordFunctionCallback(enter_call, leave_call).needsInputs(true))) {
+  latest = {};
+}
+
+LaunchWatch::~LaunchWatch() { at::removeCallback(callback_); }
+
+bool LaunchWatch::take_proof() { return std::exchange(latest.proven, false); }
 
 std::vector<Route> gpu_routes() {
   std::vector<Route> routes;

@@ -27,6 +27,22 @@ std::vector<Route> gpu_routes();
 /// Those, each instruction set of this CPU, and the composite path.
 std::vector<Route> all_routes();
 
+/// Watches what this thread's calls of Hearth's ops launch on the emulator, in a scope.
+class LaunchWatch {
+ public:
+  LaunchWatch();
+  ~LaunchWatch();
+  LaunchWatch(const LaunchWatch&) = delete;
+  LaunchWatch& operator=(const LaunchWatch&) = delete;
+
+  /// Whether the latest op launched a kernel, or had an empty operand and so needed none. Its
+  /// first-use check and its backward don't count, and a call answers only one such question.
+  static bool take_proof();
+
+ private:
+  uint64_t callback_;
+};
+
 class OnEveryPath : public ::testing::TestWithParam<Route> {
  protected:
   OnEveryPath() { at::manual_seed(0); }
@@ -40,7 +56,7 @@ class OnEveryPath : public ::testing::TestWithParam<Route> {
 
   /// Fails unless the op that was just called ran on this route.
   static void expect_route(const char* op) {
-    EXPECT_TRUE(!is_emulated() || emulator::launch_count() > 0);
+    EXPECT_TRUE(!is_emulated() || LaunchWatch::take_proof()) << op << " launched no kernel";
     const PathReport report = last_path();
     EXPECT_EQ(report.op, op);
     EXPECT_EQ(report.path, GetParam().path);
@@ -50,6 +66,7 @@ class OnEveryPath : public ::testing::TestWithParam<Route> {
  private:
   std::shared_ptr<void> entered_ = GetParam().enter();
   PathGuard guard_{GetParam().path};
+  std::unique_ptr<LaunchWatch> watch_ = is_emulated() ? std::make_unique<LaunchWatch>() : nullptr;
 };
 
 #define RUN_ON_EVERY_PATH(Suite)                                                          \
