@@ -6,7 +6,7 @@
 #include "ffn/gpu_rows.cuh"
 #include "platform/gpu/staging.cuh"
 
-namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace hearth::kernels::gpu::HEARTH_GPU::ffn {
 
 template <class T>
 struct DualGemm {
@@ -23,10 +23,10 @@ struct DualGemm {
 
   HEARTH_INLINE static constexpr int threads(int wave) { return kWaves * wave; }
 
-  ffn::DualProduct p;
+  DualProduct p;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& shared) const {
-    const ffn::Gate& g = p.gate;
+    const Gate& g = p.gate;
     const int64_t across = ceil_div<int64_t>(g.hidden, kSide);
     const int64_t first_row = block / across * kSide;
     const int64_t first_column = block % across * kSide;
@@ -72,7 +72,7 @@ struct DualGemm {
   }
 
   HEARTH_DEVICE void finish(int64_t row, int64_t column, float gate, float up) const {
-    const ffn::Gate& g = p.gate;
+    const Gate& g = p.gate;
     if (row >= g.rows || column >= g.hidden) return;
     if (const T* bias = static_cast<const T*>(p.bias)) {
       gate += to_float(bias[column]);
@@ -83,8 +83,8 @@ struct DualGemm {
       pre[(2 * row + 1) * g.hidden + column] = from_float<T>(up);
     }
     static_cast<T*>(g.out)[row * g.hidden + column] =
-        from_float<T>(ffn::activate<ScalarMath>(g.activation, gate).value * up);
+        from_float<T>(activate<ScalarMath>(g.activation, gate).value * up);
   }
 };
 
-}  // namespace hearth::kernels::gpu::HEARTH_GPU
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::ffn

@@ -32,7 +32,6 @@ struct Norm {
 
   const void* grad_out = nullptr;  ///< Backward.
   void* weight_parts = nullptr;    ///< Backward: sum type [ceil(rows / kNormRows), width]
-  void* scratch = nullptr;         ///< Backward: sum type [rows]
 };
 
 struct Gate {
@@ -46,7 +45,8 @@ struct Gate {
   void* grad_pre = nullptr;
 };
 
-/// Makes `gate.out` straight from n, and writes `gate.pre` unless that is null.
+/// Makes `gate.out` straight from n, and writes `gate.pre` unless that is null. `x` and `weight`
+/// start at a multiple of 16 bytes, and so does each of their rows.
 struct DualProduct {
   Gate gate;
   int64_t width = 0;

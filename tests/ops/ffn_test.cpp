@@ -95,7 +95,12 @@ TEST_P(Ffn, ActivationsHoldFarFromZero) {
 
 TEST_P(Ffn, TheNormsMatchTheirDefinition) {
   for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16}) {
-    for (const auto& [rows, width] : {std::pair<int64_t, int64_t>{70, 64}, {3, 1001}, {0, 5}}) {
+    for (const auto& [rows, width] : {std::pair<int64_t, int64_t>{70, 64},
+                                      {3, 1001},
+                                      {35, 1032},
+                                      {2, 2051},
+                                      {3, 8216},
+                                      {0, 5}}) {
       const std::vector tensors{at::randn({rows, width}).to(dtype),
                                 at::randn({rows, width}).to(dtype), at::randn({width})};
       const auto in = leaves(tensors, device());

@@ -177,11 +177,9 @@ Tensor launch_norm_backward(const KernelLaunch& launch, const Tensor& x, const T
                             const Tensor& grad_x) {
   const Tensor parts =
       weight.new_empty({kernels::ceil_div<int64_t>(x.size(0), kernels::ffn::kNormRows), x.size(1)});
-  const Tensor scratch = weight.new_empty({x.size(0)});
   kernels::ffn::Norm norm = describe(x, weight, eps, addend, grad_x);
   norm.grad_out = read_pointer(grad_out);
   norm.weight_parts = write_pointer(parts);
-  norm.scratch = write_pointer(scratch);
   launch.kernels().ffn->norm_backward(norm, launch.stream());
   return parts.sum(0);
 }

@@ -25,8 +25,12 @@ Tensor launch_norm_backward(const KernelLaunch& launch, const Tensor& x, const T
 Tensor as_rows(const Tensor& tensor);
 
 /// A small width that takes the same build of a row kernel as `width`, and fills a wave twice.
+/// Where backward may spread a row of `width` over several waves, it spreads this one too.
 inline int64_t trial_width(const Tensor& like, int64_t width) {
-  return width * like.element_size() % 16 == 0 ? 520 : 67;
+  constexpr int64_t kFewPacks = 67;
+  constexpr int64_t kManyPacks = 259;
+  const int64_t pack = width * like.element_size() % 16 == 0 ? 16 / like.element_size() : 1;
+  return pack * (width / pack <= kFewPacks ? kFewPacks : kManyPacks);
 }
 
 }  // namespace hearth::detail

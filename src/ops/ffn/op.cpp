@@ -129,7 +129,7 @@ Tensor run_on(Path path, const FfnArguments& a, bool recompute, bool dual) {
 Trial trial_like(const FfnArguments& a, bool dual) {
   if (!holds_data(a.x)) return {};
   const int64_t width = trial_width(a.x, a.w_down.size(0));
-  const int64_t hidden = trial_width(a.x, a.w_down.size(1)) % 2 == 0 ? 72 : 67;
+  const int64_t hidden = a.w_down.size(1) * a.x.element_size() % 16 == 0 ? 72 : 67;
   return {static_cast<int>((width * 100 + hidden) * 2 + int{dual}),
           [=, dtype = a.x.scalar_type()](Path path, c10::Device device) {
             TrialData data(path, device, dtype);
