@@ -1,5 +1,6 @@
 // The private FFN ops below autograd.
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
@@ -11,6 +12,13 @@ namespace hearth::detail {
 namespace {
 
 using kernels::ceil_div;
+
+/// A dense matrix, with columns of zeros added if its rows do not end at a multiple of 16 bytes.
+Tensor with_aligned_rows(const Tensor& matrix) {
+  const int64_t width = kernels::round_up<int64_t>(matrix.size(1), 16 / matrix.element_size());
+  return width == matrix.size(1) ? matrix
+                                 : at::constant_pad_nd(matrix, {0, width - matrix.size(1)});
+}
 
 /// The matrix products of one call.
 class Products {
@@ -98,8 +106,10 @@ class Ffn {
       const Tensor pre = saved.defined() ? tile.of_all(saved) : tile.of_buffer(own_pre);
       const Tensor h = tile.of_buffer(hidden_);
       if (dual) {
-        launch_.kernels().ffn->dual_product({gate(pre, h), n.size(1), read_pointer(n),
-                                             read_pointer(w_gate_up_), read_pointer(bias)},
+        const Tensor rows = with_aligned_rows(n);
+        const Tensor weight = with_aligned_rows(w_gate_up_);
+        launch_.kernels().ffn->dual_product({gate(pre, h), rows.size(1), read_pointer(rows),
+                                             read_pointer(weight), read_pointer(bias)},
                                             launch_.stream());
       } else {
         products_.run(pre, n, gate_up, bias);
