@@ -3,9 +3,10 @@
 #include "gat/gpu_forward.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace gat {
 namespace {
 
-void forward(const gat::Problem& p, const gat::Forward& f, void* stream) {
+void forward(const Problem& p, const Forward& f, void* stream) {
   const int64_t heads = item_count(p.by_target) * p.heads;
   with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
     launch_threads(Aggregate<T, N>{{}, p, f}, heads * (p.channels / N), stream);
@@ -15,27 +16,36 @@ void forward(const gat::Problem& p, const gat::Forward& f, void* stream) {
 }
 
 template <class T>
-void sum_hub_pieces(const gat::Adjacency& adjacency, const void* parts, void* out, int64_t width,
+void sum_hub_pieces(const Adjacency& adjacency, const void* parts, void* out, int64_t width,
                     void* stream) {
   launch_threads(SumHubPieces<T>{{}, adjacency, parts, out, width}, adjacency.hubs * width, stream);
 }
 
-void sum_by_target(const gat::Problem& p, const gat::Backward& b, const void* values,
+void sum_by_target(const Problem& p, const Backward& b, const void* values,
                    const int64_t* positions, void* stream) {
   launch_threads(SumByTarget{{}, p, b, values, positions}, item_count(p.by_target) * p.heads,
                  stream);
   sum_hub_pieces<float>(p.by_target, b.piece_sums, b.grad_score_dst, p.heads, stream);
 }
 
-void backward(const gat::Problem& p, const gat::Backward& b, void* stream) {
+/// Launches the build with the largest team that a group of `width` lanes holds.
+template <class T, int N, int Team = kEdgesAtOnce>
+void propagate(const Problem& p, const Backward& b, int width, void* stream) {
+  if constexpr (Team > 1) {
+    if (width < Team) return propagate<T, N, Team / 2>(p, b, width, stream);
+  }
+  launch_threads(Propagate<T, N, Team>{{}, p, b, width}, item_count(p.by_source) * p.heads * width,
+                 stream);
+}
+
+void backward(const Problem& p, const Backward& b, void* stream) {
   // grad_score_dst holds the attention's share of delta until the records are written.
   if (b.attention_delta != nullptr)
     sum_by_target(p, b, b.attention_delta, p.by_target.edge_ids, stream);
   with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
     const int width = group_width_for(p.channels / N);
     launch_threads(WriteRecords<T, N>{{}, p, b, width}, p.by_target.rows * p.heads * width, stream);
-    launch_threads(Propagate<T, N>{{}, p, b, width}, item_count(p.by_source) * p.heads * width,
-                   stream);
+    propagate<T, N>(p, b, width, stream);
     sum_hub_pieces<T>(p.by_source, b.piece_rows, b.grad_x, p.heads * p.channels, stream);
   });
   sum_hub_pieces<float>(p.by_source, b.piece_sums, b.grad_score_src, p.heads, stream);
@@ -43,10 +53,11 @@ void backward(const gat::Problem& p, const gat::Backward& b, void* stream) {
 }
 
 }  // namespace
+}  // namespace gat
 
-const gat::Kernels& gat_kernels() {
-  static const gat::Kernels kernels{forward, backward};
-  return kernels;
+const kernels::gat::Kernels& gat_kernels() {
+  static const kernels::gat::Kernels table{gat::forward, gat::backward};
+  return table;
 }
 
 }  // namespace hearth::kernels::gpu::HEARTH_GPU

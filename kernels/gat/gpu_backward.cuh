@@ -4,7 +4,7 @@
 
 #include "gat/gpu_forward.cuh"
 
-namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace hearth::kernels::gpu::HEARTH_GPU::gat {
 
 /// What an edge needs of its target, for one head, in one load.
 struct alignas(16) Record {
@@ -17,7 +17,7 @@ struct alignas(16) Record {
 /// `out[row] = sum of parts[piece]` over each hub's pieces, with a thread for each value.
 template <class T>
 struct SumHubPieces : FlatKernel {
-  gat::Adjacency adjacency;
+  Adjacency adjacency;
   const void* parts;
   void* out;
   int64_t width;
@@ -37,8 +37,8 @@ struct SumHubPieces : FlatKernel {
 
 /// `grad_score_dst[i] = sum of values[positions[k]]` over target i's edges k.
 struct SumByTarget : FlatKernel {
-  gat::Problem p;
-  gat::Backward b;
+  Problem p;
+  Backward b;
   const void* values;
   const int64_t* positions;
 
@@ -55,8 +55,8 @@ struct SumByTarget : FlatKernel {
 
 template <class T, int N>
 struct WriteRecords : FlatKernel {
-  gat::Problem p;
-  gat::Backward b;
+  Problem p;
+  Backward b;
   int group_width;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
@@ -80,21 +80,38 @@ struct WriteRecords : FlatKernel {
 
 /// The gather of grad_out. A head that is wider than its group takes several sweeps over the edges;
 /// dz is linear in the dot product, so each sweep adds its share.
-template <class T, int N>
+///
+/// Every lane reads its channels of each edge. All else about an edge is the same for the whole
+/// group, so `Team` neighbouring lanes deal out the edges of a trip and exchange the results. The
+/// wave stays together until its longest item ends, which makes those exchanges cheap.
+template <class T, int N, int Team>
 struct Propagate : FlatKernel {
-  gat::Problem p;
-  gat::Backward b;
+  static constexpr int kDealt = kEdgesAtOnce / Team;  ///< Lane r is dealt edges r, r + Team, ...
+  using Lanes = WaveGroup<Team>;
+
+  Problem p;
+  Backward b;
   int group_width;
+
+  /// What a lane knows of an edge that it was dealt.
+  struct Edge {
+    int64_t id;
+    float kept;    ///< a * keep
+    float weight;  ///< a * keep * edge_weight
+    float offset;  ///< What dz lacks of `weight` times the dot product, before the slope.
+    float slope;
+  };
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const Place place(thread_in(block), p.heads, group_width);
     const Item item = item_at(p.by_source, place.index);
-    if (!item.valid) return;
     float dz_sum = 0;
     for (int64_t first = 0; first < p.channels; first += int64_t{group_width} * N) {
       dz_sum += sweep(item, place, first);
     }
-    if (place.slot == 0) item.result(b.grad_score_src, b.piece_sums, p.heads)[place.head] = dz_sum;
+    dz_sum = Lanes::sum(dz_sum);
+    if (item.valid && place.slot == 0)
+      item.result(b.grad_score_src, b.piece_sums, p.heads)[place.head] = dz_sum;
   }
 
   HEARTH_DEVICE static void put(void* array, int64_t index, float value, bool add) {
@@ -102,50 +119,99 @@ struct Propagate : FlatKernel {
       static_cast<float*>(array)[index] = add ? read(array, index) + value : value;
   }
 
+  /// The value of edge `u`, from the lane that it was dealt to.
+  template <class V>
+  HEARTH_DEVICE static V of_edge(int u, V dealt) {
+    if constexpr (Team == 1) return dealt;
+    return bit_cast<V>(Lanes::from(u % Team, bit_cast<float>(dealt)));
+  }
+
+  /// Sums each edge's `values` over the group, and leaves those of the lane's own edges first.
+  /// A step within the team hands half of the edges to the other lane, and takes the other half.
+  HEARTH_DEVICE void sum_and_deal(float (&values)[kEdgesAtOnce]) const {
+    HEARTH_UNROLL
+    for (int bit = 1; bit < Team; bit *= 2) {
+      const bool odd = (Lanes::rank() & bit) != 0;
+      HEARTH_UNROLL
+      for (int k = 0; k < kEdgesAtOnce / (2 * bit); ++k) {
+        const float first = values[2 * k];
+        const float second = values[2 * k + 1];
+        values[k] = (odd ? second : first) + Lanes::across(bit, odd ? first : second);
+      }
+    }
+    if constexpr (kDealt == 1) values[0] = WaveGroup<>::sum(values[0], group_width - Team);
+  }
+
+  [[nodiscard]] HEARTH_DEVICE Edge edge_at(int64_t position, uint32_t target, int64_t head,
+                                           float own_score, const EdgeTerms& terms) const {
+    const Record record = static_cast<const Record*>(
+        b.records)[uint64_t{target} * static_cast<uint32_t>(p.heads) + head];
+    const bool by_id = terms.any() || b.grad_attention != nullptr;
+    const int64_t id = by_id ? p.by_source.edge_ids[position] : 0;
+    const float z = own_score + record.score + terms.score(id);
+    const float a = fast_exp(terms.leaky_relu(z) - record.top) * record.scale;
+    const float kept = a * terms.keep(id);
+    float offset = a * record.delta;
+    if (b.grad_attention != nullptr) offset -= kept * read(b.grad_attention, id * p.heads + head);
+    return {id, kept, kept * terms.weight(id), offset, terms.slope(z)};
+  }
+
+  /// Returns the sum of dz over the edges that this lane was dealt.
   [[nodiscard]] HEARTH_DEVICE float sweep(const Item& item, const Place& place,
                                           int64_t first_channel) const {
     const int64_t width = p.heads * p.channels;
     const int64_t channel = first_channel + place.slot * N;
-    const bool active = channel < p.channels;  // Spare lanes stay for the exchanges.
+    const bool active = item.valid && channel < p.channels;  // Spare lanes stay for the exchanges.
     const bool later = first_channel > 0;
     const int64_t column = place.head * p.channels + (active ? channel : 0);
+    const T* grad_out = static_cast<const T*>(b.grad_out) + column;
     const EdgeTerms terms(p, place.head);
-    const bool by_id = terms.any() || b.grad_attention != nullptr;
     const float own_score = read(p.score_src, item.row * p.heads + place.head);
     const auto own = load_floats<N>(static_cast<const T*>(p.x) + item.row * width + column);
     Pack<float, N> total{};
     float dz_sum = 0;
-    for (int64_t first = item.begin; first < item.end; first += kEdgesAtOnce) {
-      Pack<T, N> rows[kEdgesAtOnce];
-      Record records[kEdgesAtOnce];
+    int left = item.valid ? static_cast<int>(item.end - item.begin) : 0;
+    for (int64_t first = item.begin + Lanes::rank(); any_lane(left > 0);
+         first += kEdgesAtOnce, left -= kEdgesAtOnce) {
+      const auto is_edge = [&](int k) { return k * Team + Lanes::rank() < left; };
+      uint32_t targets[kDealt] = {};
       HEARTH_UNROLL
-      for (int u = 0; u < kEdgesAtOnce; ++u) {
-        const int64_t target = p.by_source.neighbors[min(first + u, item.end - 1)];
-        rows[u] = load_pack<N>(static_cast<const T*>(b.grad_out) + target * width + column);
-        records[u] = static_cast<const Record*>(b.records)[target * p.heads + place.head];
+      for (int k = 0; k < kDealt; ++k) {
+        if (is_edge(k)) targets[k] = p.by_source.neighbors[first + k * Team];
       }
+      // Past the end, target 0 is loaded and not used. That keeps the loads branch-free.
+      Pack<T, N> rows[kEdgesAtOnce];
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
-        if (first + u >= item.end) continue;
-        const int64_t id = by_id ? p.by_source.edge_ids[first + u] : 0;
-        const Record& record = records[u];
-        const float z = own_score + record.score + terms.score(id);
-        const float a = fast_exp(terms.leaky_relu(z) - record.top) * record.scale;
-        const float kept = a * terms.keep(id);
-        const float weight = kept * terms.weight(id);
+        const uint64_t target = of_edge(u, targets[u / Team]);
+        rows[u] = load_pack<N>(grad_out + target * static_cast<uint32_t>(width));
+      }
+      Edge edges[kDealt] = {};
+      HEARTH_UNROLL
+      for (int k = 0; k < kDealt; ++k) {
+        if (is_edge(k))
+          edges[k] = edge_at(first + k * Team, targets[k], place.head, own_score, terms);
+      }
+      float products[kEdgesAtOnce];
+      HEARTH_UNROLL
+      for (int u = 0; u < kEdgesAtOnce; ++u) {
         const auto g = to_floats(rows[u]);
+        const float weight = of_edge(u, edges[u / Team].weight);
+        products[u] = active ? dot(g, own) : 0;
+        if (u >= left) continue;
         HEARTH_UNROLL
         for (int i = 0; i < N; ++i) total[i] += weight * g[i];
-        const float product = LaneGroup{group_width}.sum(active ? dot(g, own) : 0);
-        if (place.slot != 0) continue;
-        const int64_t at = id * p.heads + place.head;
-        float offset = a * record.delta;
-        if (b.grad_attention != nullptr) offset -= kept * read(b.grad_attention, at);
-        const float dz = (weight * product - (later ? 0 : offset)) * terms.slope(z);
+      }
+      sum_and_deal(products);
+      HEARTH_UNROLL
+      for (int k = 0; k < kDealt; ++k) {
+        if (!is_edge(k) || place.slot >= Team) continue;
+        const Edge& edge = edges[k];
+        const float dz = (edge.weight * products[k] - (later ? 0 : edge.offset)) * edge.slope;
         dz_sum += dz;
-        put(b.edge_dz, (first + u) * p.heads + place.head, dz, later);
-        put(b.grad_edge_score, at, dz, later);
-        put(b.grad_edge_weight, at, kept * product, later);
+        put(b.edge_dz, (first + k * Team) * p.heads + place.head, dz, later);
+        put(b.grad_edge_score, edge.id * p.heads + place.head, dz, later);
+        put(b.grad_edge_weight, edge.id * p.heads + place.head, edge.kept * products[k], later);
       }
     }
     if (active && item.piece < 0)
@@ -156,4 +222,4 @@ struct Propagate : FlatKernel {
   }
 };
 
-}  // namespace hearth::kernels::gpu::HEARTH_GPU
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::gat

@@ -6,14 +6,17 @@
 
 #include "gat/params.hpp"
 #include "platform/gpu/gpu.cuh"
+#include "platform/online_softmax.hpp"
 
-namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace hearth::kernels::gpu::HEARTH_GPU::gat {
+
+using namespace kernels::gat;
 
 /// Edges whose loads are in flight together.
 inline constexpr int kEdgesAtOnce = 4;
 
 /// Items are the pieces, which are the longest, and then the rows.
-struct Item : gat::Segment {
+struct Item : Segment {
   int64_t piece;  ///< -1 for a whole row
   bool valid;     ///< False past the last item, and for a hub's own row.
 
@@ -24,16 +27,14 @@ struct Item : gat::Segment {
   }
 };
 
-inline int64_t item_count(const gat::Adjacency& adjacency) {
-  return adjacency.pieces + adjacency.rows;
-}
+inline int64_t item_count(const Adjacency& adjacency) { return adjacency.pieces + adjacency.rows; }
 
-HEARTH_DEVICE Item item_at(const gat::Adjacency& adjacency, int64_t index) {
+HEARTH_DEVICE Item item_at(const Adjacency& adjacency, int64_t index) {
   if (index < adjacency.pieces) return {piece_segment(adjacency, index), index, true};
   const int64_t row = index - adjacency.pieces;
   if (row >= adjacency.rows) return {};
-  const gat::Segment whole{row, adjacency.offsets[row], adjacency.offsets[row + 1]};
-  return {whole, -1, whole.end - whole.begin <= gat::kPieceEdges};
+  const Segment whole{row, adjacency.offsets[row], adjacency.offsets[row + 1]};
+  return {whole, -1, whole.end - whole.begin <= kPieceEdges};
 }
 
 /// A thread's place in [index][head][slot].
@@ -55,7 +56,7 @@ HEARTH_DEVICE float read(const void* array, int64_t index) {
 /// The terms of an edge that are found by its id, for one head.
 class EdgeTerms {
  public:
-  HEARTH_DEVICE EdgeTerms(const gat::Problem& p, int64_t head)
+  HEARTH_DEVICE EdgeTerms(const Problem& p, int64_t head)
       : p_(p), head_(head), mask_(p.dropout), head_key_(mask_.column_key(head)) {}
 
   [[nodiscard]] HEARTH_DEVICE bool any() const {
@@ -76,7 +77,7 @@ class EdgeTerms {
   [[nodiscard]] HEARTH_DEVICE float leaky_relu(float z) const { return z > 0 ? z : z * slope_; }
 
  private:
-  const gat::Problem& p_;
+  const Problem& p_;
   int64_t head_;
   DropoutMask mask_;
   uint32_t head_key_;
@@ -86,8 +87,8 @@ class EdgeTerms {
 
 template <class T, int N>
 struct Aggregate : FlatKernel {
-  gat::Problem p;
-  gat::Forward f;
+  Problem p;
+  Forward f;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const Place place(thread_in(block), p.heads, p.channels / N);
@@ -97,14 +98,13 @@ struct Aggregate : FlatKernel {
     const int64_t column = place.head * p.channels + place.slot * N;
     const EdgeTerms terms(p, place.head);
     const float own = read(p.score_dst, item.row * p.heads + place.head);
-    float top = kLowest<float>;
-    float sum = 0;
+    OnlineSoftmax<float> softmax;
     Pack<float, N> total{};
     for (int64_t first = item.begin; first < item.end; first += kEdgesAtOnce) {
       Pack<T, N> rows[kEdgesAtOnce];
       float scores[kEdgesAtOnce];
       float factors[kEdgesAtOnce];
-      float new_top = top;
+      float top = softmax.top;
       // Past the end, the last edge is loaded again and not used. That keeps the loads branch-free.
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
@@ -121,23 +121,20 @@ struct Aggregate : FlatKernel {
           factors[u] = terms.keep(id) * terms.weight(id);
         }
         scores[u] = terms.leaky_relu(scores[u]);
-        new_top = max(new_top, scores[u]);
+        top = max(top, scores[u]);
       }
-      const float shrink = fast_exp(top - new_top);
-      top = new_top;
-      sum *= shrink;
+      const float shrink = softmax.raise(top, FastExp{});
       HEARTH_UNROLL
       for (int i = 0; i < N; ++i) total[i] *= shrink;
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
         if (first + u >= item.end) continue;
-        const float e = fast_exp(scores[u] - top);
-        sum += e;
+        const float e = softmax.add(scores[u], FastExp{});
         HEARTH_UNROLL
         for (int i = 0; i < N; ++i) total[i] += e * factors[u] * to_float(rows[u][i]);
       }
     }
-    const float scale = reciprocal_or_zero(sum);
+    const float scale = softmax.normalizer();
     if (item.piece < 0) {
       store_floats(static_cast<T*>(f.out) + item.row * width + column, total, scale);
     } else {
@@ -145,8 +142,8 @@ struct Aggregate : FlatKernel {
     }
     if (place.slot == 0) {
       float* stats = item.result(f.stats, f.piece_stats, 2 * p.heads) + place.head;
-      stats[0] = top;
-      stats[p.heads] = item.piece < 0 ? scale : sum;
+      stats[0] = softmax.top;
+      stats[p.heads] = item.piece < 0 ? scale : softmax.sum;
     }
   }
 };
@@ -154,31 +151,30 @@ struct Aggregate : FlatKernel {
 /// A thread for each channel of each hub merges its pieces.
 template <class T>
 struct MergeHubs : FlatKernel {
-  gat::Problem p;
-  gat::Forward f;
+  Problem p;
+  Forward f;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const Place place(thread_in(block), p.heads, p.channels);
     if (place.index >= p.by_target.hubs) return;
     const int64_t begin = p.by_target.hub_pieces[place.index];
     const int64_t end = p.by_target.hub_pieces[place.index + 1];
-    float top = kLowest<float>;
-    for (int64_t k = begin; k < end; ++k)
-      top = max(top, read(f.piece_stats, 2 * k * p.heads + place.head));
-    float sum = 0;
+    OnlineSoftmax<float> softmax;
     float total = 0;
     for (int64_t k = begin; k < end; ++k) {
-      const float factor = fast_exp(read(f.piece_stats, 2 * k * p.heads + place.head) - top);
-      sum += factor * read(f.piece_stats, (2 * k + 1) * p.heads + place.head);
-      total += factor * read(f.piece_rows, (k * p.heads + place.head) * p.channels + place.slot);
+      const OnlineSoftmax<float> piece{read(f.piece_stats, 2 * k * p.heads + place.head),
+                                       read(f.piece_stats, (2 * k + 1) * p.heads + place.head)};
+      total *= softmax.raise(piece.top, FastExp{});
+      total += softmax.merge(piece, FastExp{}) *
+               read(f.piece_rows, (k * p.heads + place.head) * p.channels + place.slot);
     }
     const int64_t row = p.by_target.hub_rows[place.index];
-    const float scale = reciprocal_or_zero(sum);
+    const float scale = softmax.normalizer();
     static_cast<T*>(f.out)[(row * p.heads + place.head) * p.channels + place.slot] =
         from_float<T>(total * scale);
     if (place.slot == 0) {
       float* stats = static_cast<float*>(f.stats) + 2 * row * p.heads + place.head;
-      stats[0] = top;
+      stats[0] = softmax.top;
       stats[p.heads] = scale;
     }
   }
@@ -186,8 +182,8 @@ struct MergeHubs : FlatKernel {
 
 /// A thread for each head of each item.
 struct WriteAttention : FlatKernel {
-  gat::Problem p;
-  gat::Forward f;
+  Problem p;
+  Forward f;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const Place place(thread_in(block), p.heads, 1);
@@ -207,4 +203,4 @@ struct WriteAttention : FlatKernel {
   }
 };
 
-}  // namespace hearth::kernels::gpu::HEARTH_GPU
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::gat

@@ -72,11 +72,17 @@ Trial trial_like(const Tensor& x) {
           }};
 }
 
+/// Why no kernel takes features of this shape, or nothing.
+const char* obstacle_in(const Tensor& x) {
+  if (x.sym_size(1) == 0 || x.sym_size(2) == 0) return "x has no heads or no channels";
+  if (holds_data(x) && x.size(1) * x.size(2) > std::numeric_limits<int32_t>::max())
+    return "x has 2^31 or more values for each node";
+  return "";
+}
+
 std::tuple<Tensor, Tensor> aggregate(GatArguments a, bool with_attention) {
   std::ignore = a.checked_plan();
-  const bool hollow = a.x.sym_size(1) == 0 || a.x.sym_size(2) == 0;
-  const Path path = choose_path("gat_aggregate", a.x, trial_like(a.x),
-                                hollow ? "x has no heads or no channels" : "");
+  const Path path = choose_path("gat_aggregate", a.x, trial_like(a.x), obstacle_in(a.x));
   a.seed = draw_seed(a.dropout_p, a.x).value_or(Tensor());
   return run_on(path, a, with_attention);
 }
