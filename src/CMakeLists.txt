@@ -24,6 +24,7 @@ hearth_add_library(hearth_ops ops
   ops/gat/op.cpp
   ops/gat/plan.cpp
   ops/gat/projection.cpp
+  ops/gat/scores.cpp
   ops/gat/sparse_product.cpp)
 target_include_directories(hearth_ops PRIVATE ../kernels)
 # The norm has the FFN's private names, and GCC warns of the node's private types in an included file.

@@ -1,6 +1,7 @@
 // Launches the GAT kernels. params.hpp has the mathematics.
 #include "gat/gpu_backward.cuh"
 #include "gat/gpu_forward.cuh"
+#include "gat/gpu_scores.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
 namespace gat {
@@ -52,11 +53,26 @@ void backward(const Problem& p, const Backward& b, void* stream) {
   sum_by_target(p, b, b.edge_dz, p.source_positions, stream);
 }
 
+void scores_forward(const Scores& p, void* stream) {
+  with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
+    const int width = group_width_for(p.channels / N);
+    launch_threads(ScoresForward<T, N>{{}, p, width}, p.nodes * p.heads * width, stream);
+  });
+}
+
+void scores_backward(const Scores& p, void* stream) {
+  const int64_t parts = ceil_div<int64_t>(p.nodes, kScoreRows);
+  with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
+    launch_threads(ScoresBackward<T, N>{{}, p}, parts * p.heads * (p.channels / N), stream);
+  });
+}
+
 }  // namespace
 }  // namespace gat
 
 const kernels::gat::Kernels& gat_kernels() {
-  static const kernels::gat::Kernels table{gat::forward, gat::backward};
+  static const kernels::gat::Kernels table{gat::forward, gat::backward, gat::scores_forward,
+                                           gat::scores_backward};
   return table;
 }
 

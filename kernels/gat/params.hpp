@@ -90,11 +90,39 @@ struct Backward {
   void* piece_sums = nullptr;             ///< scratch [the larger count of pieces, heads]
 };
 
+/// The attention vectors' gradients come as one partial sum for each this many nodes.
+inline constexpr int kScoreRows = 16;
+
+/// `score[n, h] = <x[n, h], vector[h]>`, for one or two attention vectors.
+struct Scores {
+  static constexpr int kSides = 2;
+
+  struct Side {
+    const void* vector = nullptr;      ///< [heads, channels]
+    void* score = nullptr;             ///< Forward: [nodes, heads]
+    const void* grad_score = nullptr;  ///< Backward: [nodes, heads]
+  };
+
+  DType dtype = DType::Float32;
+  int64_t nodes = 0;
+  int64_t heads = 0;
+  int64_t channels = 0;
+  int sides = 0;
+  Side side[kSides] = {};
+  const void* x = nullptr;       ///< T [nodes, heads, channels]
+  void* grad_x = nullptr;        ///< Backward: T [nodes, heads, channels]
+  void* vector_parts = nullptr;  ///< Backward: [ceil(nodes / kScoreRows), sides, heads, channels]
+};
+
 /// One build of the kernels. They write every element of every output, and need heads and channels
 /// above zero. `stream` is the GPU stream, unused on the CPU.
 struct Kernels {
   void (*forward)(const Problem&, const Forward&, void* stream);
   void (*backward)(const Problem&, const Backward&, void* stream);
+
+  // On a GPU alone.
+  void (*scores_forward)(const Scores&, void* stream) = nullptr;
+  void (*scores_backward)(const Scores&, void* stream) = nullptr;
 };
 
 }  // namespace hearth::kernels::gat

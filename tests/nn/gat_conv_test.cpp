@@ -145,6 +145,47 @@ TEST_P(GatLayer, ManyNodesMatchFloat64) {
   }
 }
 
+TEST_P(GatLayer, BipartiteInputWithEdgeFeaturesMatchesFloat64) {
+  for (const auto dtype : {at::kFloat, at::kHalf}) {
+    // A slope of 1, since a score that rounds across the kink would change the gradients.
+    GATConv conv(GATConvOptions({9, 6}, 5).heads(3).edge_dim(8).negative_slope(1));
+    conv->to(device(), dtype);
+    const Graph graph(random_edges(19, 70).to(device()), 37, 19);
+    const std::vector features{at::randn({37, 9}).to(dtype), at::randn({19, 6}).to(dtype),
+                               at::randn({70, 8}).to(dtype)};
+    const auto run = [&](at::ScalarType as) {
+      conv->to(as);
+      auto in = leaves(features, device(), as);
+      const Tensor out = conv(std::pair(in[0], in[1]), graph, in[2]);
+      std::ranges::copy(conv->parameters(), std::back_inserter(in));
+      return with_gradients({out}, in);
+    };
+    const auto actual = run(dtype);
+    expect_route("gat_aggregate");
+    const PathGuard reference(Path::Composite);
+    expect_all_close(actual, run(at::kDouble), 2 * tolerance_for(dtype));
+  }
+}
+
+TEST_P(GatLayer, HasSecondDerivatives) {
+  for (const auto& options : {GATConvOptions(6, 4), GATConvOptions({6, 6}, 4)}) {
+    GATConv conv(options);
+    conv->to(device());
+    const Tensor x = at::randn({5, 6}, device());
+    const Graph graph(random_edges(5, 12).to(device()), 5);
+    const auto second = [&] {
+      const Tensor loss = conv(x, graph).square().sum();
+      const auto first = torch::autograd::grad({loss}, conv->parameters(), {}, true, true);
+      return torch::autograd::grad({at::flatten_dense_tensors(first).square().sum()},
+                                   conv->parameters());
+    };
+    const auto actual = second();
+    expect_route("gat_aggregate");
+    const PathGuard reference(Path::Composite);
+    expect_all_close(actual, second(), 1e-4);
+  }
+}
+
 TEST(GATConv, NoticesEdgesThatChangeInPlace) {
   GATConv conv(4, 3);
   const Tensor x = at::randn({6, 4});

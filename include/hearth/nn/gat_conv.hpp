@@ -147,28 +147,25 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
 
     const int64_t heads = options.heads();
     const bool shared = lin && !bipartite;
-    const auto [features, scores] = hearth::detail::gat_project(
-        x_src, (lin ? lin : lin_src)->weight, shared ? at::cat({att_src, att_dst}) : att_src);
+    auto [features, score_src, score_dst] = hearth::detail::gat_project(
+        x_src, (lin ? lin : lin_src)->weight, att_src, shared ? att_dst : at::Tensor());
     const at::Tensor messages = features.view({graph.num_src(), heads, options.out_channels()});
-    std::vector<at::Tensor> node_scores = scores.split(heads, 1);
-    if (!shared) {
-      node_scores.push_back(
-          hearth::detail::gat_scores(x_dst, (lin ? lin : lin_dst)->weight, att_dst));
-    }
+    if (!shared)
+      score_dst = hearth::detail::gat_scores(x_dst, (lin ? lin : lin_dst)->weight, att_dst);
     GATAggregateOptions aggregate{.negative_slope = options.negative_slope(),
                                   .dropout_p = is_training() ? options.dropout() : 0.0};
     if (edge_attr.defined()) {
       aggregate.edge_score = hearth::detail::gat_scores(prepared.attr, lin_edge->weight, att_edge);
     }
-    if (edge_weight.defined()) aggregate.edge_weight = prepared.weight.to(scores.scalar_type());
+    if (edge_weight.defined()) aggregate.edge_weight = prepared.weight.to(score_src.scalar_type());
 
     at::Tensor out;
     at::Tensor attention;
     if (with_attention) {
-      std::tie(out, attention) = gat_aggregate_with_attention(
-          messages, node_scores[0], node_scores[1], prepared.graph, aggregate);
+      std::tie(out, attention) =
+          gat_aggregate_with_attention(messages, score_src, score_dst, prepared.graph, aggregate);
     } else {
-      out = gat_aggregate(messages, node_scores[0], node_scores[1], prepared.graph, aggregate);
+      out = gat_aggregate(messages, score_src, score_dst, prepared.graph, aggregate);
     }
     out = options.concat() ? out.flatten(1) : out.mean(1);
     out = hearth::detail::gat_finish(

@@ -26,6 +26,11 @@ struct GatArguments {
 /// The output and, if asked for, the attention weights, through differentiable ATen calls.
 std::tuple<Tensor, Tensor> gat_composite(const GatArguments& arguments, bool with_attention);
 
+/// For `x` [N, H, C] on a GPU and vectors [1, H, C]: each head's dot product with its vector, as
+/// [N, H] in the sum type. Where `att_dst` is undefined, so is the second result.
+std::tuple<Tensor, Tensor> head_scores(const Tensor& x, const Tensor& att_src,
+                                       const Tensor& att_dst);
+
 /// `hearth::_gat_forward`: the output, the attention weights (empty unless asked for) and the
 /// softmax's statistics.
 using GatForward = std::tuple<Tensor, Tensor, Tensor>(

@@ -1,4 +1,5 @@
 #include <ATen/ops/add.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/mm.h>
@@ -6,6 +7,7 @@
 
 #include "ops/autograd.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/gat/gat.hpp"
 #include "ops/gat/sparse_product.hpp"
 #include "platform/cpu/parallel.hpp"
 
@@ -153,8 +155,10 @@ Tensor score_matrix(const Tensor& attention) {
 /// [K * H, I]: the matrix that takes the input straight to scores.
 Tensor folded_weight(const Tensor& weight, const Tensor& attention) {
   const NoAutocast no_autocast;
-  const Tensor scores = score_matrix(attention);
-  return scores.mm(weight.to(scores.scalar_type()));
+  const Tensor vectors = attention.to(sum_type(attention.scalar_type())).transpose(0, 1);
+  const Tensor by_head =
+      weight.to(vectors.scalar_type()).unflatten(0, {attention.size(1), attention.size(2)});
+  return vectors.bmm(by_head).transpose(0, 1).flatten(0, 1);
 }
 
 Tensor full_precision_linear(const Tensor& x, const Tensor& weight) {
@@ -162,6 +166,13 @@ Tensor full_precision_linear(const Tensor& x, const Tensor& weight) {
   const Tensor columns = to_float(weight).t();
   return x.layout() == at::kStrided ? to_float(x).mm(columns)
                                     : sparse_product(to_float(x), columns);
+}
+
+/// `scores` holds one side's heads, or both sides'.
+GatProjection split_sides(const Tensor& features, const Tensor& scores, int64_t heads) {
+  if (scores.size(1) == heads) return {features, scores, Tensor()};
+  const std::vector<Tensor> sides = scores.split(heads, 1);
+  return {features, sides[0], sides[1]};
 }
 
 }  // namespace
@@ -173,21 +184,36 @@ Tensor project_linear(const Tensor& x, const Tensor& weight) {
 }
 
 Tensor gat_scores(const Tensor& x, const Tensor& weight, const Tensor& attention) {
+  // A float32 copy of a wide half-precision `x` costs a GPU more than its projection.
+  if (is_gpu(x.device()) && x.scalar_type() != sum_type(x.scalar_type()) &&
+      2 * x.size(1) >= weight.size(0)) {
+    return gat_project(x, weight, attention, Tensor()).score_src;
+  }
   return full_precision_linear(x, folded_weight(weight, attention));
 }
 
-GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& attention) {
+GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& att_src,
+                          const Tensor& att_dst) {
+  const int64_t heads = att_src.size(1);
+  if (is_gpu(x.device())) {
+    const Tensor features = project_linear(x, weight);
+    auto [score_src, score_dst] =
+        head_scores(features.unflatten(1, {heads, att_src.size(2)}), att_src, att_dst);
+    return {features, std::move(score_src), std::move(score_dst)};
+  }
+  const Tensor attention = att_dst.defined() ? at::cat({att_src, att_dst}) : att_src;
   const bool full_precision = weight.scalar_type() == sum_type(weight.scalar_type()) &&
                               x.scalar_type() == weight.scalar_type() &&
                               to_autocast_type(weight).scalar_type() == weight.scalar_type();
   // Scores come from the input or from its projection, whichever is less to read.
   if (x.layout() == at::kStrided && x.size(1) <= 2 * weight.size(0)) {
-    if (!full_precision) return {project_linear(x, weight), gat_scores(x, weight, attention)};
+    if (!full_precision)
+      return split_sides(project_linear(x, weight), gat_scores(x, weight, attention), heads);
     const variable_list both = TwoProducts::apply(x, weight, folded_weight(weight, attention));
-    return {both[0], both[1]};
+    return split_sides(both[0], both[1], heads);
   }
   const Tensor features = project_linear(x, weight);
-  return {features, full_precision_linear(features, score_matrix(attention))};
+  return split_sides(features, full_precision_linear(features, score_matrix(attention)), heads);
 }
 
 Tensor gat_finish(const Tensor& out, const Tensor& residual, const Tensor& bias) {

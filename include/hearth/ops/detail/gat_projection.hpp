@@ -7,21 +7,22 @@
 namespace hearth::detail {
 
 struct GatProjection {
-  at::Tensor features;  ///< [N, H * C]
-  at::Tensor scores;    ///< [N, K * H], float32 unless `x` is float64
+  at::Tensor features;   ///< [N, H * C]
+  at::Tensor score_src;  ///< [N, H], float32 unless `x` is float64
+  at::Tensor score_dst;  ///< Likewise, or undefined
 };
 
 /// `x` times the transpose of `weight`, for dense and sparse (COO or CSR) `x`.
 HEARTH_API at::Tensor project_linear(const at::Tensor& x, const at::Tensor& weight);
 
-/// For `x` [N, I], `weight` [H * C, I] and `attention` [K, H, C]: the dot product of each head of
-/// `project_linear(x, weight)` with each attention vector, without making that product.
+/// For `x` [N, I], `weight` [H * C, I] and `attention` [1, H, C]: the dot product of each head of
+/// `project_linear(x, weight)` with its attention vector, as a rule without making that product.
 HEARTH_API at::Tensor gat_scores(const at::Tensor& x, const at::Tensor& weight,
                                  const at::Tensor& attention);
 
-/// `project_linear` and `gat_scores` together, sharing their passes over `x` in backward.
+/// `project_linear` and `gat_scores` together, which shares work. `att_dst` may be undefined.
 HEARTH_API GatProjection gat_project(const at::Tensor& x, const at::Tensor& weight,
-                                     const at::Tensor& attention);
+                                     const at::Tensor& att_src, const at::Tensor& att_dst);
 
 /// `out + residual + bias` in the type of `out`, where either may be undefined. The result is
 /// always a new tensor, so the caller may change it in place.
