@@ -48,6 +48,7 @@ hearth_add_test_objects(hearth_other_tests
   ops/attention_mask_test.cpp
   ops/checkpoint_test.cpp
   ops/first_use_test.cpp
+  ops/graph_test.cpp
   runtime/hardware_manager_test.cpp
   runtime/memory_reuse_test.cpp
   train/batch_size_test.cpp

@@ -8,10 +8,15 @@
 
 namespace hearth {
 
+namespace detail {
+class GraphCache;
+}
+
 /// A directed graph that is validated once and planned for the kernels on first use.
 ///
 /// It keeps its own copy of the edges and never changes. Copies are cheap and share the plan, and
-/// any number of threads may use one at the same time.
+/// any number of threads may use one at the same time. On a GPU the host waits once, in the
+/// constructor; the plan and the self loops need no further wait.
 class HEARTH_API Graph {
  public:
   /// `edge_index` is [2, E], int64 or int32, with the sources in row 0. Repeated edges all count.
@@ -44,6 +49,12 @@ class HEARTH_API Graph {
   [[nodiscard]] const std::vector<at::Tensor>& plan() const;
 
  private:
+  friend class detail::GraphCache;
+
+  /// A graph of `edge_index` on the same nodes, checked as by the constructor. If the edges equal
+  /// this graph's, the result shares its plan.
+  [[nodiscard]] Graph with_edges(const at::Tensor& edge_index) const;
+
   struct State;
   explicit Graph(std::shared_ptr<State> state) : state_(std::move(state)) {}
   std::shared_ptr<State> state_;

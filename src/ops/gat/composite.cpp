@@ -9,6 +9,7 @@ namespace hearth::detail {
 std::tuple<Tensor, Tensor> gat_composite(const GatArguments& arguments, bool with_attention) {
   const NoAutocast no_autocast;
   const GraphPlan plan = arguments.checked_plan();
+  record_stream(arguments.plan);
   const Tensor& x = arguments.x;
   const at::ScalarType type = sum_type(x.scalar_type());
   const Tensor& edge_ids = plan.get(GraphPlan::ByTarget, GraphPlan::EdgeIds);

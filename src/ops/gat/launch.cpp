@@ -29,7 +29,9 @@ class DenseProblem {
                  .edge_score = read_pointer(edge_score_),
                  .edge_weight = read_pointer(edge_weight_),
                  .negative_slope = a.negative_slope,
-                 .dropout = dropout_rate({"gat_aggregate", "x", x_}, a.dropout_p, a.seed)} {}
+                 .dropout = dropout_rate({"gat_aggregate", "x", x_}, a.dropout_p, a.seed)} {
+    record_stream(a.plan);
+  }
 
   [[nodiscard]] const kernels::gat::Problem& get() const { return problem_; }
 

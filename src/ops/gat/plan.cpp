@@ -1,8 +1,10 @@
 #include "ops/gat/plan.hpp"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/repeat_interleave.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
@@ -26,32 +28,85 @@ struct Grouping {
   Tensor edge_ids;
 };
 
-void append_side(std::vector<Tensor>& plan, const Grouping& side) {
+/// How many pieces a hub of each degree is cut into. Other rows get 0 or 1.
+Tensor pieces_of(const Tensor& degrees) {
+  return degrees.add(kPieceEdges - 1).div(kPieceEdges, "floor");
+}
+
+HubCount count_hubs_on_host(const Tensor& offsets) {
+  HubCount count;
+  const auto* starts = offsets.const_data_ptr<int64_t>();
+  const int64_t rows = offsets.numel() - 1;
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t degree = starts[row + 1] - starts[row];
+    if (degree <= kPieceEdges) continue;
+    ++count.hubs;
+    count.pieces += kernels::ceil_div<int64_t>(degree, kPieceEdges);
+  }
+  return count;
+}
+
+void append_side(std::vector<Tensor>& plan, const Grouping& side, const HubCount& count) {
+  plan.insert(plan.end(), {side.offsets, side.neighbors, side.edge_ids});
+  if (count.hubs == 0) {
+    plan.insert(plan.end(), {side.offsets.new_empty({0}), side.offsets.new_zeros({1}),
+                             side.offsets.new_empty({0})});
+    return;
+  }
   const Tensor degrees = side.offsets.diff();
-  const Tensor hub_rows = degrees.gt(kPieceEdges).nonzero().flatten().contiguous();
-  const Tensor pieces =
-      degrees.index_select(0, hub_rows).add(kPieceEdges - 1).div(kPieceEdges, "floor");
-  plan.insert(plan.end(),
-              {side.offsets, side.neighbors, side.edge_ids, hub_rows,
-               at::constant_pad_nd(pieces.cumsum(0), {1, 0}), at::repeat_interleave(pieces)});
+  const Tensor hub_rows = true_positions(degrees.gt(kPieceEdges), count.hubs);
+  const Tensor pieces = pieces_of(degrees.index_select(0, hub_rows));
+  plan.insert(plan.end(), {hub_rows, at::constant_pad_nd(pieces.cumsum(0), {1, 0}),
+                           at::repeat_interleave(pieces, std::optional(count.pieces))});
 }
 
 std::vector<Tensor> assemble(const Grouping& by_target, const Grouping& by_source,
-                             const Tensor& source_position_of_edge) {
+                             const Tensor& source_position_of_edge, const HubCounts& hubs) {
   std::vector<Tensor> plan;
-  append_side(plan, by_target);
-  append_side(plan, by_source);
+  append_side(plan, by_target, hubs.by_target);
+  append_side(plan, by_source, hubs.by_source);
   plan.push_back(source_position_of_edge.index_select(0, by_target.edge_ids));
-  // No other size tells how many pieces there are, so the shape of an empty tensor repeats that.
+  // The last tensor is empty. Its shape repeats both counts of pieces, so that `GraphPlan` can
+  // check the lengths of the `PieceHubs` arrays without reading from the device.
   plan.push_back(plan[0].new_empty({plan[GraphPlan::PieceHubs].size(0),
                                     plan[GraphPlan::kArrays + GraphPlan::PieceHubs].size(0), 0}));
   return plan;
 }
 
-Grouping group_with_aten(const Tensor& rows, const Tensor& others, int64_t count) {
-  const auto [sorted, edge_ids] = rows.sort(/*stable=*/std::optional(true), /*dim=*/0);
-  return {at::searchsorted(sorted, at::arange(count + 1, rows.options())),
-          others.index_select(0, edge_ids).to(at::kInt), edge_ids};
+/// int32 if it holds `most`, since that halves the work of a sort or a count.
+at::ScalarType index_type_for(int64_t most) {
+  return most <= std::numeric_limits<int32_t>::max() ? at::kInt : at::kLong;
+}
+
+/// The same plan as the counting sort gives, made on the tensor's own device. One stable sort
+/// groups both sides: each edge is listed under its source, and again under `num_src` + its target.
+std::vector<Tensor> plan_with_aten(const Tensor& edge_index, int64_t num_src, int64_t num_dst,
+                                   const HubCounts& hubs) {
+  const int64_t count = edge_index.size(1);
+  const Tensor edges = edge_index.to(index_type_for(num_src + num_dst + 1));
+  const auto [keys, order] =
+      at::cat({edges[0], edges[1].add(num_src)}).sort(/*stable=*/std::optional(true), /*dim=*/0);
+  const Tensor starts = at::searchsorted(keys, at::arange(num_src + num_dst + 1, keys.options()));
+  const auto side = [&](int64_t row, int64_t first_key, int64_t nodes) {
+    const Tensor ids = order.narrow(0, row * count, count).sub(row * count);
+    return Grouping{starts.narrow(0, first_key, nodes + 1).sub(row * count),
+                    edges[1 - row].index_select(0, ids).to(at::kInt), ids};
+  };
+  const Grouping by_source = side(0, 0, num_src);
+  const Tensor positions = at::empty_like(by_source.edge_ids)
+                               .scatter_(0, by_source.edge_ids, at::arange(count, order.options()));
+  return assemble(side(1, num_src, num_dst), by_source, positions, hubs);
+}
+
+/// [2, 2, nodes]: as given and with self loops, by source and by target. `differs` marks the edges
+/// that are not loops. A bad index is counted at the nearest node.
+Tensor degrees_of(const Tensor& edges, const Tensor& differs, int64_t nodes) {
+  const std::array<int64_t, 3> shape{2, 2, edges.size(1)};
+  const auto counts = edges.options().dtype(index_type_for(edges.size(1) + kPieceEdges));
+  const Tensor weights = at::ones({2, 1, edges.size(1)}, counts);
+  weights[1][0].copy_(differs);
+  const Tensor added_loops = at::arange(2, counts).view({2, 1, 1}).expand({2, 2, nodes});
+  return added_loops.scatter_add(2, edges.clamp(0, nodes - 1).expand(shape), weights.expand(shape));
 }
 
 /// A counting sort of the edges by `rows`. `positions`, unless null, receives where each one went.
@@ -73,13 +128,17 @@ void count_and_place(const int64_t* rows, const int64_t* others, const Grouping&
 }
 
 std::vector<Tensor> graph_plan(const Tensor& edge_index, int64_t num_src, int64_t num_dst) {
-  check_edges("graph_plan", edge_index, num_src, num_dst);
+  check_edge_layout("graph_plan", edge_index, num_src, num_dst);
+  if (is_host(edge_index.device())) check_edge_values("graph_plan", edge_index, num_src, num_dst);
   return plan_graph(edge_index, num_src, num_dst);
 }
 
 }  // namespace
 
-void check_edges(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst) {
+bool is_host(c10::Device device) { return device.is_cpu() && !is_gpu(device); }
+
+void check_edge_layout(const char* who, const Tensor& edge_index, int64_t num_src,
+                       int64_t num_dst) {
   TORCH_CHECK(edge_index.defined() && edge_index.layout() == at::kStrided, who,
               ": edge_index must be a dense tensor of shape [2, E]");
   TORCH_CHECK(edge_index.scalar_type() == at::kLong || edge_index.scalar_type() == at::kInt, who,
@@ -87,12 +146,17 @@ void check_edges(const char* who, const Tensor& edge_index, int64_t num_src, int
   TORCH_CHECK(edge_index.dim() == 2 && edge_index.size(0) == 2, who, ": edge_index has shape ",
               edge_index.sizes(), "; expected [2, E], with the sources in row 0",
               edge_index.dim() == 2 && edge_index.size(1) == 2 ? ": pass edge_index.t()" : "");
-  const std::array counts{num_src, num_dst};
-  for (int64_t row = 0; row < 2; ++row) {
-    const int64_t count = counts[row];
+  for (const int64_t count : {num_src, num_dst}) {
     TORCH_CHECK(count >= 0 && count <= std::numeric_limits<int32_t>::max(), who,
                 ": the node count is ", count, "; expected 0 to 2^31 - 1");
-    if (edge_index.size(1) == 0) continue;
+  }
+}
+
+void check_edge_values(const char* who, const Tensor& edge_index, int64_t num_src,
+                       int64_t num_dst) {
+  if (edge_index.size(1) == 0) return;
+  for (int64_t row = 0; row < 2; ++row) {
+    const int64_t count = row == 0 ? num_src : num_dst;
     const Tensor ids = edge_index[row];
     const auto [lowest, highest] = ids.aminmax();
     if (lowest.item<int64_t>() >= 0 && highest.item<int64_t>() < count) continue;
@@ -103,20 +167,47 @@ void check_edges(const char* who, const Tensor& edge_index, int64_t num_src, int
   }
 }
 
-/// The same plan as the CPU's counting sort gives, made on the tensor's own device.
-static std::vector<Tensor> plan_graph_with_aten(const Tensor& edge_index, int64_t num_src,
-                                                int64_t num_dst) {
-  const Tensor edges = edge_index.to(at::kLong).contiguous();
-  const Grouping by_source = group_with_aten(edges[0], edges[1], num_src);
-  const Tensor positions =
-      at::empty_like(by_source.edge_ids)
-          .scatter_(0, by_source.edge_ids, at::arange(edges.size(1), edges.options()));
-  return assemble(group_with_aten(edges[1], edges[0], num_dst), by_source, positions);
+EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst,
+                       const Tensor& known) {
+  if (edge_index.size(1) == 0) return {.same_as_known = known.defined()};
+  const Tensor edges = edge_index.to(at::kLong);
+  const Tensor differs = edges[0].ne(edges[1]);
+  const Tensor pieces =
+      pieces_of(degrees_of(edges, differs, std::max({num_src, num_dst, int64_t{1}})));
+  const Tensor is_hub = pieces.gt(1);
+  const auto [lowest, highest] = edges.aminmax(1);
+  std::vector parts{lowest, highest, is_hub.sum(2).flatten(), pieces.mul(is_hub).sum(2).flatten(),
+                    differs.sum().view(1)};
+  if (known.defined()) parts.push_back(edges.ne(known).sum().view(1));
+  // Where each part starts.
+  enum : uint8_t { Lowest = 0, Highest = 2, Hubs = 4, Pieces = 8, NonLoops = 12, Changes = 13 };
+  const Tensor on_host = read_on_host(at::cat(parts));
+  const auto* found = on_host.const_data_ptr<int64_t>();
+
+  if (std::min(found[Lowest], found[Lowest + 1]) < 0 || found[Highest] >= num_src ||
+      found[Highest + 1] >= num_dst) {
+    check_edge_values(who, edges, num_src, num_dst);
+  }
+  const auto hubs = [&](int i) { return HubCount{found[Hubs + i], found[Pieces + i]}; };
+  return {.hubs = {hubs(0), hubs(1)},
+          .hubs_with_self_loops = {hubs(2), hubs(3)},
+          .loops = edges.size(1) - found[NonLoops],
+          .same_as_known = known.defined() && found[Changes] == 0};
 }
 
-std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst) {
-  if (!edge_index.is_cpu() || is_gpu(edge_index.device()))
-    return plan_graph_with_aten(edge_index, num_src, num_dst);
+Tensor true_positions(const Tensor& flags, int64_t count) {
+  if (is_host(flags.device())) return flags.nonzero().flatten().contiguous();
+  const Tensor ranks = flags.cumsum(0);
+  return at::searchsorted(ranks, at::arange(1, count + 1, ranks.options()));
+}
+
+std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst,
+                               const std::optional<HubCounts>& hubs) {
+  if (!is_host(edge_index.device())) {
+    return plan_with_aten(
+        edge_index, num_src, num_dst,
+        hubs ? *hubs : take_census("graph_plan", edge_index, num_src, num_dst).hubs);
+  }
   const Tensor edges = dense(edge_index, at::kLong);
   const int64_t count = edges.size(1);
   const auto empty_side = [&](int64_t rows) {
@@ -136,7 +227,8 @@ std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_
       count_and_place(sources, targets, by_source, positions.mutable_data_ptr<int64_t>());
     }
   });
-  return assemble(by_target, by_source, positions);
+  return assemble(by_target, by_source, positions,
+                  {count_hubs_on_host(by_source.offsets), count_hubs_on_host(by_target.offsets)});
 }
 
 GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tensors_(tensors) {

@@ -8,11 +8,45 @@
 
 namespace hearth::detail {
 
-/// Throws unless `edge_index` is a [2, E] integer tensor within the node counts.
-void check_edges(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst);
+/// The sizes of a plan's arrays that depend on the degrees, for one side.
+struct HubCount {
+  int64_t hubs = 0;
+  int64_t pieces = 0;
+};
 
-/// The plan of edges that `check_edges` accepted.
-std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst);
+struct HubCounts {
+  HubCount by_source;
+  HubCount by_target;
+};
+
+/// All that the host must know of some edges to plan them, with and without self loops.
+struct EdgeCensus {
+  HubCounts hubs{};
+  HubCounts hubs_with_self_loops{};
+  int64_t loops = 0;
+  bool same_as_known = false;
+};
+
+/// Whether the host can read tensors on `device` without waiting.
+bool is_host(c10::Device device);
+
+/// Throws unless `edge_index` is a [2, E] integer tensor and the node counts are in range.
+void check_edge_layout(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst);
+
+/// Throws unless each index is within its node count. It waits for a GPU several times.
+void check_edge_values(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst);
+
+/// Checks as `check_edge_values` does, and counts, with one wait. `known`, unless undefined, has
+/// the same shape and device, and is compared with `edge_index`.
+EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst,
+                       const Tensor& known = {});
+
+/// The plan of checked edges. Given `hubs`, it does not wait for a GPU.
+std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst,
+                               const std::optional<HubCounts>& hubs = {});
+
+/// The positions of the `count` true values of a vector, found without a wait.
+Tensor true_positions(const Tensor& flags, int64_t count);
 
 /// Names the tensors of a plan.
 class GraphPlan {

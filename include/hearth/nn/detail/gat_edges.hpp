@@ -26,21 +26,29 @@ class GraphCache {
     const int64_t targets = x.dst.defined() ? x.dst.size(0) : sources;
     const std::scoped_lock lock(mutex_);
     if (!last_ || last_->is_bipartite() != x.bipartite || last_->num_src() != sources ||
-        last_->num_dst() != targets || !same_edges(last_->edge_index(), index)) {
+        last_->num_dst() != targets) {
       last_ = x.bipartite ? Graph(index, sources, targets) : Graph(index, sources);
+    } else if (!seems_unchanged(index) || !last_->edge_index().equal(index.to(at::kLong))) {
+      last_ = last_->with_edges(index);
     }
+    seen_.emplace(index.getIntrusivePtr());
+    seen_version_ = version_of(index);
     return *last_;
   }
 
  private:
-  static bool same_edges(const at::Tensor& known, const at::Tensor& index) {
-    return index.defined() && index.layout() == at::kStrided && index.device() == known.device() &&
-           (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt) &&
-           known.equal(index.to(at::kLong));
+  static int64_t version_of(const at::Tensor& t) { return t.is_inference() ? 0 : t._version(); }
+
+  /// A bare comparison is the cheapest test, but where it fails the host waits a second time.
+  [[nodiscard]] bool seems_unchanged(const at::Tensor& index) const {
+    return seen_ && seen_->_unsafe_get_target() == index.unsafeGetTensorImpl() &&
+           version_of(index) == seen_version_ && index.device() == last_->device();
   }
 
   std::mutex mutex_;
   std::optional<Graph> last_;
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen_;
+  int64_t seen_version_ = 0;
 };
 
 /// The features of each node's loop, from `attr` of the edges that lead to `targets`.
