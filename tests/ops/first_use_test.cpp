@@ -1,6 +1,10 @@
 // What protects a user whose card we never saw.
 #include <ATen/CPUGeneratorImpl.h>
+#include <hearth/ops/attention.hpp>
+#include <hearth/ops/detail/gat_projection.hpp>
+#include <hearth/ops/ffn.hpp>
 #include <hearth/ops/gat.hpp>
+#include <hearth/ops/norm.hpp>
 
 #include <thread>
 
@@ -147,6 +151,162 @@ TEST_F(FirstUse, TwoThreadsMayStartAtOnce) {
   };
   const std::jthread other(work);
   work();
+}
+
+/// A copy of the good card's tables, in which a kernel can be replaced.
+struct EditableCard {
+  EditableCard() {
+    set.gat = &gat;
+    set.attention = &attention;
+    set.ffn = &ffn;
+  }
+  EditableCard(const EditableCard&) = delete;
+  EditableCard& operator=(const EditableCard&) = delete;
+
+  kernels::KernelSet set = good_card();
+  kernels::gat::Kernels gat = *set.gat;
+  kernels::attention::Kernels attention = *set.attention;
+  kernels::ffn::Kernels ffn = *set.ffn;
+};
+
+/// Makes `kernel` run on a first argument that `Spoil`, a lambda without captures, has changed.
+/// One kernel may be broken at a time.
+template <class Spoil, class First, class... Rest>
+void break_kernel(void (*&kernel)(const First&, Rest...), Spoil /*spoil*/) {
+  static void (*good)(const First&, Rest...);
+  good = kernel;
+  kernel = [](const First& given, Rest... rest) {
+    First spoiled = given;
+    Spoil{}(spoiled);
+    good(spoiled, rest...);
+  };
+}
+
+std::vector<Tensor> random_leaves(std::initializer_list<std::vector<int64_t>> shapes) {
+  at::manual_seed(0);
+  std::vector<Tensor> all;
+  for (const auto& shape : shapes) all.push_back(at::randn(shape).requires_grad_());
+  return all;
+}
+
+std::vector<Tensor> run_scores() {
+  const auto in = random_leaves({{5, 3}, {8, 3}, {1, 2, 4}, {1, 2, 4}});
+  const auto projected = detail::gat_project(in[0], in[1], in[2], in[3]);
+  return with_gradients({projected.score_src, projected.score_dst}, in);
+}
+
+std::vector<Tensor> run_attention() {
+  const auto in = random_leaves({{1, 1, 20, 16}, {1, 1, 20, 16}, {1, 1, 20, 16}, {20, 20}});
+  return with_gradients({sparse_attention(in[0], in[1], in[2], {}, {.bias = in[3]})}, in);
+}
+
+std::vector<Tensor> run_norm() {
+  const auto in = random_leaves({{5, 8}, {8}});
+  return with_gradients({fused_rms_norm(in[0], in[1], 0.5)}, in);
+}
+
+template <FFNGemm Gemm>
+std::vector<Tensor> run_ffn() {
+  const auto in = random_leaves({{5, 8}, {16, 8}, {8, 8}, {8}, {16}});
+  return with_gradients(
+      {gated_ffn(in[0], in[1], in[2],
+                 {.norm_weight = in[3], .eps = 0.5, .b_gate_up = in[4], .gemm = Gemm})},
+      in);
+}
+
+/// A kernel that gives finite but wrong results, and a call that uses it.
+struct Fault {
+  const char* name;
+  std::vector<Tensor> (*run)();
+  void (*apply)(EditableCard&);
+};
+
+std::ostream& operator<<(std::ostream& out, const Fault& fault) { return out << fault.name; }
+
+constexpr auto kSwapVectors = [](auto& p) { std::swap(p.side[0].vector, p.side[1].vector); };
+constexpr auto kHalveScale = [](auto& p) { p.scale /= 2; };
+constexpr auto kDropEps = [](auto& p) { p.eps = 0; };
+constexpr auto kDropBias = [](auto& p) { p.bias = nullptr; };
+template <bool InBackward>
+constexpr auto kUseRelu = [](auto& p) {
+  if ((p.grad_pre != nullptr) == InBackward) p.activation = kernels::ffn::Activation::Relu;
+};
+
+const Fault kFaults[] = {
+    {"ScoresForward", run_scores,
+     [](auto& c) { break_kernel(c.gat.scores_forward, kSwapVectors); }},
+    {"ScoresBackward", run_scores,
+     [](auto& c) { break_kernel(c.gat.scores_backward, kSwapVectors); }},
+    {"AttentionForward", run_attention,
+     [](auto& c) { break_kernel(c.attention.forward, kHalveScale); }},
+    {"AttentionBackward", run_attention,
+     [](auto& c) { break_kernel(c.attention.backward, kHalveScale); }},
+    {"NormForward", run_norm, [](auto& c) { break_kernel(c.ffn.norm_forward, kDropEps); }},
+    {"NormBackward", run_norm, [](auto& c) { break_kernel(c.ffn.norm_backward, kDropEps); }},
+    {"FfnNorm", run_ffn<FFNGemm::Vendor>,
+     [](auto& c) { break_kernel(c.ffn.norm_backward, kDropEps); }},
+    {"GateForward", run_ffn<FFNGemm::Vendor>,
+     [](auto& c) { break_kernel(c.ffn.gate, kUseRelu<false>); }},
+    {"GateBackward", run_ffn<FFNGemm::Vendor>,
+     [](auto& c) { break_kernel(c.ffn.gate, kUseRelu<true>); }},
+    {"DualProduct", run_ffn<FFNGemm::Dual>,
+     [](auto& c) { break_kernel(c.ffn.dual_product, kDropBias); }},
+};
+
+class BrokenKernel : public FirstUse, public ::testing::WithParamInterface<Fault> {};
+INSTANTIATE_TEST_SUITE_P(, BrokenKernel, ::testing::ValuesIn(kFaults),
+                         ::testing::PrintToStringParamName());
+
+TEST_P(BrokenKernel, IsRejectedWhereTheGoodOnePasses) {
+  const auto forced = [] {
+    const PathGuard guard(Path::GpuKernel);
+    return GetParam().run();
+  };
+  const std::vector<Tensor> right = [&] {
+    const emulator::ScopedCard card(good_card());
+    return forced();
+  }();
+  EXPECT_THAT(warnings, ::testing::IsEmpty());
+  EditableCard broken;
+  GetParam().apply(broken);
+  const emulator::ScopedCard card(broken.set);
+  EXPECT_ERROR(forced(), "failed its first-use check: its result");
+  expect_all_close(GetParam().run(), right, 1e-4);
+  EXPECT_NE(last_path().path, Path::GpuKernel);
+  EXPECT_THAT(warnings, ::testing::ElementsAre(HasSubstr("takes the slower composite path")));
+}
+
+TEST_F(FirstUse, TheDualProductIsGivenAlignedRows) {
+  EditableCard checking;
+  break_kernel(checking.ffn.dual_product, [](const kernels::ffn::DualProduct& p) {
+    for (const void* start : {p.x, p.weight}) EXPECT_EQ(reinterpret_cast<uintptr_t>(start) % 16, 0);
+    EXPECT_EQ(p.width * sizeof(float) % 16, 0);
+  });
+  const auto misaligned = [](int64_t rows, int64_t width) {
+    return at::randn({rows * width + 1}).slice(0, 1).view({rows, width});
+  };
+  for (const int64_t width : {7, 8}) {
+    const std::array in{misaligned(5, width), misaligned(6, width), misaligned(width, 3)};
+    const Tensor right = gated_ffn(in[0], in[1], in[2]);
+    const emulator::ScopedCard card(checking.set);
+    EXPECT_TRUE(close(gated_ffn(in[0], in[1], in[2], {.gemm = FFNGemm::Dual}), right, 2e-3));
+    EXPECT_EQ(last_path().path, Path::GpuKernel);
+  }
+}
+
+TEST_F(FirstUse, ItsLaunchesDoNotProveThatAnOpRan) {
+  EditableCard idle;
+  idle.ffn.norm_forward = [](const kernels::ffn::Norm& p, void* stream) {
+    if (p.rows > 1) good_card().ffn->norm_forward(p, stream);
+  };
+  const emulator::ScopedCard card(idle.set);
+  const LaunchWatch watch;
+  for (const int64_t rows : {1, 2, 1}) {
+    fused_rms_norm(at::ones({rows, 8}), at::ones({8}));
+    EXPECT_EQ(last_path().path, Path::GpuKernel);
+    EXPECT_EQ(LaunchWatch::take_proof(), rows > 1);
+    EXPECT_FALSE(LaunchWatch::take_proof());
+  }
 }
 
 }  // namespace
