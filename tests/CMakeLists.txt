@@ -49,6 +49,7 @@ hearth_add_test_objects(hearth_other_tests
   ops/checkpoint_test.cpp
   ops/first_use_test.cpp
   ops/graph_test.cpp
+  ops/large_offsets_test.cpp
   runtime/hardware_manager_test.cpp
   runtime/memory_reuse_test.cpp
   train/batch_size_test.cpp
