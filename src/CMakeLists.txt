@@ -77,6 +77,7 @@ hearth_add_library(hearth hearth
   device/cgroup.cpp
   device/gpu_runtime.cpp
   device/hardware.cpp
+  device/installed_gpus.cpp
   device/report.cpp
   device/request.cpp
   device/settings.cpp

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "device/installed_gpus.hpp"
 #include "device/probe.hpp"
 #include "device/text.hpp"
 
@@ -127,6 +128,7 @@ HardwareInfo probe_hardware() {
                     .libtorch = probe_libtorch(),
                     .environment = read_environment(/*with_host_limits=*/true)};
   info.accelerators = probe_accelerators(info.cpu);
+  info.installed_gpus = detail::read_installed_gpus();
   const std::scoped_lock lock(local_ranks_mutex);
   info.ranks = local_ranks;
   return info;

@@ -4,6 +4,7 @@
 
 #include <iomanip>
 
+#include "device/installed_gpus.hpp"
 #include "device/text.hpp"
 
 namespace hearth {
@@ -134,6 +135,11 @@ std::string hardware_report(const HardwareInfo& hardware, const Settings& settin
             ", wave width ", card.wave_width, ", ",
             c10::Join(" ", names(native_precisions(card)))));
   }
+  for (const InstalledGpu& card : hardware.installed_gpus) {
+    const std::string reason = detail::why_unused(hardware, card);
+    if (reason.empty()) continue;
+    row(out, "unused GPU", str(vendor_of(card.backend), " at ", card.pci_address, ": ", reason));
+  }
   std::map<std::string, int> listed;
   for (const std::string& name : hardware.topology_gpus) ++listed[name];
   for (const auto& [name, count] : listed) row(out, "GPUs in the file", str(count, " x ", name));
@@ -161,6 +167,14 @@ std::string hardware_report_json(const HardwareInfo& hardware, const Settings& s
                                       {"wave_width", card.wave_width},
                                       {"integrated", card.integrated},
                                       {"native_precisions", names(native_precisions(card))}});
+  }
+  Json& unused = report["unused_gpus"] = Json::array();
+  for (const InstalledGpu& card : hardware.installed_gpus) {
+    const std::string reason = detail::why_unused(hardware, card);
+    if (reason.empty()) continue;
+    unused.push_back({{"vendor", vendor_of(card.backend)},
+                      {"pci_address", card.pci_address},
+                      {"reason", reason}});
   }
   report["topology_gpus"] = hardware.topology_gpus;
   report["libtorch"] = {{"version", hardware.libtorch.version},

@@ -1,7 +1,7 @@
 // A config merged with the HEARTH_* variables, remembering where each value came from.
 #pragma once
 
-#include <hearth/device/config.hpp>
+#include <hearth/device/settings.hpp>
 
 #include <map>
 
@@ -33,5 +33,10 @@ struct Request {
   Asked<bool> memory_efficient;
   Asked<bool> gradient_checkpointing;
 };
+
+/// Fills the process-wide fields that `config` leaves unset from an `earlier` manager, whose
+/// settings are `in_effect`. Hearth's own choices must not undo what that one was asked for.
+HEARTH_API void keep_requests(HardwareConfig& config, const HardwareConfig& earlier,
+                              const Settings& in_effect);
 
 }  // namespace hearth::detail

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "device/installed_gpus.hpp"
 #include "device/request.hpp"
 #include "device/text.hpp"
 
@@ -47,19 +48,10 @@ class Decision {
     if (!hardware_.topology_gpus.empty()) return "a topology file's GPUs are listed, not probed";
     const Backend build = hardware_.libtorch.backend;
     if (build == Backend::Cpu) return "this LibTorch is built for the CPU alone";
-    std::vector<std::string> filters;
-    for (const auto& [name, value] : hardware_.environment) {
-      const bool read_by_rocm =
-          name.starts_with("HIP_") || name.starts_with("ROCR_") || name == "GPU_DEVICE_ORDINAL";
-      if (name == "CUDA_VISIBLE_DEVICES" || (read_by_rocm && build == Backend::Rocm)) {
-        filters.push_back(str(name, "=\"", value, '"'));
-      }
-    }
+    const std::string filters = detail::visibility_filters(hardware_);
     if (filters.empty())
       return str("LibTorch is built for ", to_string(build), " but finds no device");
-    return str(
-        "no GPU is visible, and any present are hidden by ", c10::Join(" and ", filters),
-        filters.size() > 1 ? "; these stack, each numbering only what the last one left" : "");
+    return "no GPU is visible, and any present are hidden by " + filters;
   }
 
   /// A discrete card before an integrated one, then the most whole GiB, then the lowest index. The
@@ -291,6 +283,15 @@ int detail::usable_cpus(const HardwareInfo& hardware) {
     cpus = std::min(cpus, static_cast<int>(*quota / hardware.ranks.count));
   }
   return std::max(cpus, 1);
+}
+
+void detail::keep_requests(HardwareConfig& config, const HardwareConfig& earlier,
+                           const Settings& in_effect) {
+  if (!config.threads) config.threads = earlier.threads;
+  if (!config.memory_efficient) config.memory_efficient = earlier.memory_efficient;
+  if (!config.tf32) config.tf32 = earlier.tf32;
+  // TF32 is never off by default where it exists, so this is a request too, such as for fp32.
+  if (!config.tf32 && in_effect.tf32.applicable && !in_effect.tf32.value) config.tf32 = false;
 }
 
 Settings decide_settings(const HardwareInfo& hardware, const HardwareConfig& config) {

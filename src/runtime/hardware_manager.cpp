@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "device/request.hpp"
 #include "runtime/memory.hpp"
 
 namespace hearth {
@@ -88,12 +89,9 @@ struct HardwareManager::Lease {
     return *all;
   }
 
-  /// Hearth's own choices must not undo what another manager was asked for.
   static HardwareConfig with_earlier_requests(HardwareConfig config) {
     for (const Lease* lease : registry().leases | std::views::reverse) {
-      if (!config.threads) config.threads = lease->config.threads;
-      if (!config.tf32) config.tf32 = lease->config.tf32;
-      if (!config.memory_efficient) config.memory_efficient = lease->config.memory_efficient;
+      detail::keep_requests(config, lease->config, lease->settings);
     }
     return config;
   }
@@ -119,6 +117,7 @@ struct HardwareManager::Lease {
   }
 
   HardwareConfig config;
+  Settings settings;
   c10::Device device;
   uint64_t budget;
   uint64_t total;
@@ -147,7 +146,7 @@ HardwareManager::HardwareManager(const HardwareConfig& config) {
                                        settings_.threads.value, " CPU thread(s)"));
   detail::log(LogLevel::Debug, "\n" + hardware_report(hardware_, settings_));
 
-  lease_ = std::make_unique<Lease>(Lease{config, device(), settings_.memory_budget.value,
+  lease_ = std::make_unique<Lease>(Lease{config, settings_, device(), settings_.memory_budget.value,
                                          total_memory(hardware_, device()),
                                          settings_.memory_efficient.value, memory_of(device())});
   Lease::registry().leases.push_back(lease_.get());

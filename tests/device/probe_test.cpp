@@ -4,6 +4,7 @@
 #include <hearth/device/detail/utilization.hpp>
 #include <hearth/device/report.hpp>
 
+#include "device/installed_gpus.hpp"
 #include "support/common.hpp"
 
 namespace hearth::testing {
@@ -77,6 +78,26 @@ TEST(Cgroup, V1InsideAContainer) {
   root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n");
   EXPECT_EQ(detail::read_cgroup_limits(root.path()).cpus, std::nullopt);
   EXPECT_EQ(detail::read_cgroup_limits(root.path()).memory_bytes, 4096U);
+}
+
+TEST(InstalledGpus, AreTheCardsOfBothVendorsWithTheirDrivers) {
+  TempFolder root;
+  EXPECT_TRUE(detail::read_installed_gpus(root.path()).empty());
+  const auto add = [&](const std::string& address, const char* vendor, const char* kind) {
+    root.write("sys/bus/pci/devices/" + address + "/vendor", vendor);
+    return root.write("sys/bus/pci/devices/" + address + "/class", kind).parent_path();
+  };
+  add("0000:e1:00.0", "0x1002\n", "0x120000\n");
+  const auto card = add("0000:c1:00.0", "0x10de\n", "0x030200\n");
+  std::filesystem::create_symlink("../../drivers/nvidia", card / "driver");
+  add("0000:c1:00.1", "0x10de\n", "0x040300\n");  // its sound
+  add("0000:02:00.0", "0x1a03\n", "0x030000\n");  // a server's console
+
+  std::vector<std::string> found;
+  for (const InstalledGpu& gpu : detail::read_installed_gpus(root.path())) {
+    found.push_back(c10::str(vendor_of(gpu.backend), ' ', gpu.pci_address, ' ', gpu.driver));
+  }
+  EXPECT_THAT(found, ::testing::ElementsAre("NVIDIA 0000:c1:00.0 nvidia", "AMD 0000:e1:00.0 "));
 }
 
 TEST(Utilization, IsUnknownWithoutTheVendorsLibrary) {

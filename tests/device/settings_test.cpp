@@ -1,6 +1,7 @@
 // Decisions about machines that are only described.
 #include <hearth/device/report.hpp>
 
+#include "device/request.hpp"
 #include "support/common.hpp"
 
 namespace hearth::testing {
@@ -67,6 +68,20 @@ TEST(Decide, Fp32MeansNoScalingAndNoTf32) {
   EXPECT_FALSE(s.tf32.value);
 }
 
+TEST(Decide, ALaterManagerLeavesTf32OffUnlessItAsks) {
+  const HardwareInfo info = machine({h100()});
+  const auto tf32_after = [&](const HardwareConfig& first, HardwareConfig second) {
+    detail::keep_requests(second, first, decide_settings(info, first));
+    return decide_settings(info, second).tf32.value;
+  };
+  EXPECT_FALSE(tf32_after({.precision = Precision::FP32}, {}));
+  EXPECT_FALSE(tf32_after({.tf32 = false}, {}));
+  EXPECT_FALSE(tf32_after({}, {.precision = Precision::FP32}));
+  EXPECT_TRUE(tf32_after({.precision = Precision::FP32}, {.tf32 = true}));
+  EXPECT_TRUE(tf32_after({.precision = Precision::FP32, .tf32 = true}, {}));
+  EXPECT_TRUE(tf32_after({.device = "cpu", .precision = Precision::FP32}, {}));
+}
+
 TEST(Decide, ADiscreteCardBeatsALargerIntegratedOne) {
   AcceleratorInfo integrated = amd("gfx1036");
   integrated.integrated = true;
@@ -102,6 +117,28 @@ TEST(Decide, HiddenGpusAreExplained) {
       hardware_report(info, decide_settings(info)),
       HasSubstr(R"(hidden by HIP_VISIBLE_DEVICES="1" and ROCR_VISIBLE_DEVICES="1"; these stack)"));
   EXPECT_ERROR(decide_settings(info, {.device = c10::kCUDA}), "hidden by");
+}
+
+TEST(Decide, TheReportSaysWhyACardGoesUnused) {
+  HardwareInfo info = machine();
+  const auto report = [&] { return hardware_report(info, decide_settings(info)); };
+  info.installed_gpus = {{Backend::Cuda, "0000:c1:00.0", "nouveau"}};
+  EXPECT_THAT(report(), HasSubstr("NVIDIA at 0000:c1:00.0: it needs the nvidia driver, and has "
+                                  "nouveau; it needs Hearth built with a LibTorch for cuda"));
+  info.installed_gpus[0].driver = "nvidia";
+  info.libtorch.backend = Backend::Cuda;
+  EXPECT_THAT(report(), HasSubstr("the driver may be too old"));
+  info.environment["CUDA_VISIBLE_DEVICES"] = "";
+  EXPECT_THAT(report(), HasSubstr(R"(it may be hidden by CUDA_VISIBLE_DEVICES="")"));
+
+  info.accelerators = {h100()};
+  info.accelerators[0].pci_address = "0000:c1:00.0";
+  EXPECT_THAT(report(), ::testing::Not(HasSubstr("unused GPU")));
+  info.installed_gpus.push_back({Backend::Rocm, "0000:e1:00.0", "amdgpu"});
+  EXPECT_THAT(
+      hardware_report_json(info, decide_settings(info)),
+      HasSubstr(R"("unused_gpus":[{"vendor":"AMD","pci_address":"0000:e1:00.0","reason":)"
+                R"("it needs Hearth built with a LibTorch for rocm, and this one is for cuda"}])"));
 }
 
 TEST(Decide, TheSmallestThreadLimitWinsAndARequestWinsOverAll) {

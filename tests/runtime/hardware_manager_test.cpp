@@ -51,6 +51,14 @@ TEST(HardwareManager, ASecondOneIsHarmless) {
   EXPECT_EQ(at::get_num_threads(), 5);
 }
 
+TEST(HardwareManager, ASecondOneLeavesTf32OffForAnFp32One) {
+  const HardwareManager exact({.device = test_device(), .precision = Precision::FP32});
+  if (!exact.settings().tf32.applicable) GTEST_SKIP() << exact.settings().tf32.reason;
+  const HardwareManager plain({.device = test_device()});
+  EXPECT_FALSE(plain.settings().tf32.value);
+  EXPECT_FALSE(at::globalContext().allowTF32CuBLAS());
+}
+
 TEST(HardwareManager, ReadsTheEnvironmentAndCanBeSilenced) {
   const ScopedVariable precision("HEARTH_PRECISION", "fp16");
   int messages = 0;

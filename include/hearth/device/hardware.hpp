@@ -80,6 +80,13 @@ struct AcceleratorInfo {
 /// Follows from the back end and the architecture, since drivers also claim what they emulate.
 HEARTH_API NativePrecisions native_precisions(const AcceleratorInfo& accelerator);
 
+/// An NVIDIA or AMD card on the PCI bus, whether or not LibTorch can use it.
+struct InstalledGpu {
+  Backend backend = Backend::Cuda;  ///< The one that it needs.
+  std::string pci_address = {};
+  std::string driver = {};  ///< The kernel's, such as "nvidia" or "amdgpu"; empty without one.
+};
+
 /// The LibTorch in use, and its switches as they stand.
 struct LibTorchInfo {
   std::string version = {};
@@ -108,6 +115,7 @@ struct HardwareInfo {
   /// PYTORCH_ENABLE_MPS_FALLBACK.
   std::map<std::string, std::string> environment = {};
   LocalRanks ranks = {};  ///< From the living `ProcessGroup`, if there is one.
+  std::vector<InstalledGpu> installed_gpus = {};  ///< On Linux.
 };
 
 /// This machine, with this process's limits.
