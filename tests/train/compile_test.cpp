@@ -5,17 +5,18 @@
 #include <torch/optim/sgd.h>
 
 #include "support/small_run.hpp"
+#include "train/fake_graph.hpp"
 
 namespace hearth::testing {
 namespace {
 
 using Tensors = std::vector<Tensor>;
 
-/// On the CPU, stands in for a graph by keeping the work and doing it at each replay.
+/// On the CPU, makes steps record their ops and replay them, as they do on a card.
 struct Graphs {
   Graphs() {
     if (test_device().is_cuda()) return;
-    detail::emulate_graph_capture([](const std::function<void()>& work) { return work; });
+    detail::emulate_graph_capture(capture_fake_graph);
   }
   ~Graphs() { detail::emulate_graph_capture({}); }
 };
@@ -25,7 +26,11 @@ TEST(CompiledStep, EqualsTheOrdinaryStepThroughOtherShapesAndAReload) {
   const TempFolder folder;
   const auto train = [&](bool compile) {
     SmallRun run(0, Precision::FP16);
-    const auto loss = [&](const Tensors& in) { return run.model.linear(in[0]).square().mean(); };
+    int host_calls = 0;
+    const auto loss = [&](const Tensors& in) {
+      ++host_calls;
+      return run.model.linear(in[0]).square().mean();
+    };
     CompiledStep compiled = compile_model(run.step, loss);
     Tensors losses;
     for (int i = 0; i < 14; ++i) {
@@ -38,9 +43,34 @@ TEST(CompiledStep, EqualsTheOrdinaryStepThroughOtherShapesAndAReload) {
       run.model.norm->eval();
     }
     EXPECT_EQ(run.step.steps(), 14);
+    EXPECT_EQ(host_calls, compile ? 9 : 14);  // Twice three to warm up and one to record; step 5.
     return at::cat({at::stack(losses), run.weights()});
   };
   EXPECT_TRUE(close(train(true), train(false), 1e-3));
+}
+
+TEST(CompiledStep, DrawsNewDropoutAndUpdatesBuffersInEachReplay) {
+  const Graphs graphs;
+  const auto train = [&](bool compile) {
+    SmallRun run;
+    const auto loss = [&](const Tensors&) { return run.loss(); };
+    CompiledStep compiled = compile_model(run.step, loss);
+    for (int i = 0; i < 8; ++i) compile ? compiled({}) : run.step([&] { return loss({}); });
+    EXPECT_EQ(compiled.report().applied, compile) << compiled.report().reason;
+    return run.weights();
+  };
+  EXPECT_TRUE(close(train(true), train(false), 1e-3));
+}
+
+TEST(CompiledStep, KeepsTheHostValuesThatItRecorded) {
+  const Graphs graphs;
+  SmallRun run;
+  int offset = 0;
+  CompiledStep compiled =
+      compile_model(run.step, [&](const Tensors&) { return run.loss() * 0 + offset; });
+  std::vector<float> losses;
+  for (; offset < 6; ++offset) losses.push_back(compiled({}).loss.item<float>());
+  EXPECT_THAT(losses, ::testing::ElementsAre(0, 1, 2, 3, 3, 3));
 }
 
 TEST(CompiledStep, SaysWhyItDoesNotApplyAndStillTrains) {
