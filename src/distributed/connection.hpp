@@ -7,7 +7,7 @@
 
 namespace hearth::detail {
 
-class Connection {
+class HEARTH_API Connection {
  public:
   Connection(const Launch& launch, const ProcessGroupOptions& options);
 
