@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/cpu_layouts.hpp"
+#include "platform/online_softmax.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
@@ -9,27 +10,26 @@ HEARTH_INLINE int64_t forward_scratch_per_thread(const attention::Problem& p) {
   return kSquare + 4 * padded_width(p) * kBlock;
 }
 
-/// The softmax of a block of queries so far.
+/// The softmax of a block of queries so far, with a query in each lane.
 template <class A>
-struct alignas(64) RunningSoftmax {
-  A top[kBlock];
-  A sum[kBlock];
-  A shrink[kBlock];  ///< What the last block's new maxima multiply the totals by.
+struct alignas(64) BlockSoftmax {
+  OnlineSoftmax<A, Vec<A>> vectors[kBlock / kLanes<A>];
+  A factors[kBlock];  ///< What the totals are to be multiplied by next.
 };
 
 /// Turns `scores` into exponentials, and rescales their sums where a maximum rose.
 template <class A>
 [[gnu::noinline]] void advance_softmax(const attention::Problem& p, const QueryBlock& q,
                                        const KeyBlock<A>& k, const BlockShape& shape,
-                                       RunningSoftmax<A>& softmax, A* scores) {
+                                       BlockSoftmax<A>& softmax, A* scores) {
   constexpr int W = kLanes<A>;
   using V = Vec<A>;
   const bool dropout = p.dropout.seed != nullptr;
   const auto keep_scale = static_cast<A>(p.dropout.scale);
   for (int i = 0; i < q.count; i += W) {
-    const V old_top = load<W>(softmax.top + i);
-    V top = old_top;
-    V other = old_top;  // A second chain, to hide the latency of the first.
+    OnlineSoftmax<A, V>& running = softmax.vectors[i / W];
+    V top = running.top;
+    V other = top;  // A second chain, to hide the latency of the first.
     for (const Rectangle& r : shape) {
       if (i < r.left || i >= r.right) continue;
       for (int j = r.top; j < r.bottom; j += 2) {
@@ -37,21 +37,18 @@ template <class A>
         other = max(other, load<W>(scores + min(j + 1, r.bottom - 1) * kBlock + i));
       }
     }
-    top = max(top, other);
-    V sum{};
+    OnlineSoftmax<A, V> block{.top = max(top, other)};  // Summed apart, which rounds less.
     for (const Rectangle r : shape) {
       if (i < r.left || i >= r.right) continue;
       for (int j = r.top; j < r.bottom; ++j) {
         A* at = scores + j * kBlock + i;
-        const V e = exp(load<W>(at) - top);
-        sum += e;
+        const V e = block.add(load<W>(at), exp<V>);
         store(at, dropout ? e * keep_factors(q, k, i, j, keep_scale) : e);
       }
     }
-    const V shrink = exp(old_top - top);
-    store(softmax.top + i, top);
-    store(softmax.sum + i, load<W>(softmax.sum + i) * shrink + sum);
-    store(softmax.shrink + i, shrink);
+    const V shrink = running.raise(block.top, exp<V>);
+    running.sum += block.sum;
+    store(softmax.factors + i, shrink);
   }
 }
 
@@ -68,8 +65,7 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
   fill_zeros(layout.totals, size);
   if constexpr (std::is_same_v<Layout, WidthInLanes<T>>)
     fill_zeros(scores, kSquare);  // for the idle lanes
-  RunningSoftmax<A> softmax{};
-  for (A& top : softmax.top) top = kLowest<A>;
+  BlockSoftmax<A> softmax{};
 
   const attention::BlockLists& lists = p.plan.by_query;
   const int64_t list = p.plan.query_list(q.b, q.h, q.index);
@@ -80,18 +76,21 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
     layout.multiply_keys(k, shape, scores);
     finish_scores(p, q, k, shape, scores);
     advance_softmax(p, q, k, shape, softmax, scores);
-    layout.scale_totals(softmax.shrink);
+    layout.scale_totals(softmax.factors);
     layout.add_values(k, shape, scores);
   }
 
-  for (int i = 0; i < q.count; i += W)
-    store(softmax.sum + i, reciprocal_or_zero(load<W>(softmax.sum + i)));
-  layout.scale_totals(softmax.sum);
+  alignas(64) A tops[kBlock];
+  for (int i = 0; i < q.count; i += W) {
+    store(tops + i, softmax.vectors[i / W].top);
+    store(softmax.factors + i, softmax.vectors[i / W].normalizer());
+  }
+  layout.scale_totals(softmax.factors);
   layout.store_totals(f.out, rows);
   A* stats = static_cast<A*>(f.stats) + 2 * p.query_index(q.b, q.h, q.first);
   for (int i = 0; i < q.count; ++i) {
-    stats[2 * i] = softmax.top[i];
-    stats[2 * i + 1] = softmax.sum[i];
+    stats[2 * i] = tops[i];
+    stats[2 * i + 1] = softmax.factors[i];
   }
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gat/cpu_gather.hpp"
+#include "platform/online_softmax.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
@@ -94,17 +95,15 @@ void merge_target_hub(const gat::Problem& p, const gat::Forward& f, int64_t hub)
   const int64_t pieces = p.by_target.hub_pieces[hub + 1] - first;
   for (int64_t h = 0; h < heads; ++h) {
     A* piece_stats = static_cast<A*>(f.piece_stats) + first * 2 * heads + h;
-    A top = kLowest<A>;
-    for (int64_t k = 0; k < pieces; ++k) top = max(top, piece_stats[2 * k * heads]);
-    A sum = 0;
+    OnlineSoftmax<A> softmax;
+    for (int64_t k = 0; k < pieces; ++k) softmax.raise(piece_stats[2 * k * heads], exp<A>);
     for (int64_t k = 0; k < pieces; ++k) {
-      A& factor = piece_stats[2 * k * heads];
-      factor = exp(factor - top);
-      sum += factor * piece_stats[(2 * k + 1) * heads];
+      A* piece = piece_stats + 2 * k * heads;  // Its maximum gives way to its factor.
+      piece[0] = softmax.merge({piece[0], piece[heads]}, exp<A>);
     }
-    const A scale = reciprocal_or_zero(sum);
+    const A scale = softmax.normalizer();
     A* stats = static_cast<A*>(f.stats) + row * 2 * heads + h;
-    stats[0] = top;
+    stats[0] = softmax.top;
     stats[heads] = scale;
     const A* parts = static_cast<const A*>(f.piece_rows) + (first * heads + h) * p.channels;
     T* out = static_cast<T*>(f.out) + (row * heads + h) * p.channels;
