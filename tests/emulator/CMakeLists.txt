@@ -7,7 +7,7 @@ set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 # Each of CARDS is name:wave:unit.
 function(hearth_add_emulator target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "CARDS;FLAGS")
-  add_library(${target} STATIC device.cpp machine.cpp)
+  add_library(${target} STATIC device.cpp machine.cpp recorder.cpp)
   set(objects "")
   set(cards "")
   foreach(card IN LISTS arg_CARDS)

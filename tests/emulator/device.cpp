@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "emulator/traffic.hpp"
 #include "ops/dispatch.hpp"
 
 // The build defines HEARTH_EMULATED_CARDS as HEARTH_CARD(name) for each card.
@@ -38,6 +39,8 @@ class GuardedAllocator final : public c10::Allocator {
     void* address = c10::GetDefaultCPUAllocator()->raw_allocate(bytes + kGuardBytes);
     std::fill_n(static_cast<uint8_t*>(address), bytes + kGuardBytes, 0xff);
     const std::scoped_lock lock(mutex_);
+    if (traffic_observer != nullptr)
+      traffic_observer->on_allocation(address, static_cast<int64_t>(bytes));
     sizes_[address] = bytes;
     return {address, address, release, c10::kCPU};
   }

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "emulator/traffic.hpp"
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
 #endif
@@ -96,6 +98,7 @@ class Block {
       thread.fiber = std::move(thread.fiber).resume();
       StackSwitch::finish(&away);
     }
+    if (traffic_observer != nullptr) traffic_observer->on_rendezvous(0, count);
     const auto intact = [](std::byte b) { return b == kGuard; };
     if (!std::all_of(memory_.data(), shared(), intact) ||
         !std::all_of(shared_end(), shared_end() + kGuardBytes, intact)) {
@@ -125,6 +128,7 @@ class Block {
         if (threads_[t].combine != combine) fail("the lanes of a group made different exchanges");
         threads_[t].state = State::Ready;
       }
+      if (traffic_observer != nullptr) traffic_observer->on_rendezvous(first, width);
       if (combine != nullptr) combine(&data_[first], width);
       next_ = std::min(position(first), position(first + width - 1));
     }
@@ -196,6 +200,8 @@ void run_blocks(const std::function<void(int64_t, void*)>& body, int64_t first, 
     throw std::runtime_error("emulator: no kernel image for this device");
   if (count < 1 || threads < 1 || threads > kMaxThreads)
     throw std::runtime_error("emulator: invalid launch");
+  if (traffic_observer != nullptr)
+    traffic_observer->on_launch(body.target_type(), threads, shared_bytes);
   Block running(threads, shared_bytes);
   block = &running;
   for (int i = 0; i < count; ++i)
