@@ -183,6 +183,8 @@ def test_averages_the_widths_of_global_stores():
     rdna = amd(";".join(f"global_store_{w} v0" for w in ("b128", "b64", "b32", "d16_hi_b16")))
     for figures in map(figures_of, (nvidia, cdna, rdna)):
         assert figures[Measure.STORE_BYTES] == (16 + 8 + 4 + 2) / 4
+    with_bias = sass(f"top: {HMMA}; STG.E [R2]; @P0 BRA top; STG.E.64 [R2]")
+    assert figures_of(with_bias)[Measure.STORE_BYTES] == 8
 
 
 NORM = {

@@ -68,6 +68,17 @@ def arithmetic_loop(graph: FlowGraph) -> Figures:
     return trip_figures(trip) if trip else {}
 
 
+def store_widths(graph: FlowGraph) -> list[int]:
+    """Leaves out the loops with matrix instructions, where only a bias's gradient is stored."""
+    loops = [loop for loop in graph.loops if any(graph.amounts(loop, is_matrix).values())]
+    return [
+        instruction.lane_bytes
+        for number, block in enumerate(graph.blocks)
+        for instruction in block
+        if instruction.kind is Kind.GLOBAL_STORE and not any(number in loop.body for loop in loops)
+    ]
+
+
 def measure(kernel: Kernel) -> Figures:
     graph = FlowGraph(kernel.code)
     in_edge_loop = edge_loop(graph) if kernel.name.startswith("gat::") else {}
@@ -75,6 +86,6 @@ def measure(kernel: Kernel) -> Figures:
         Measure.REGISTERS: kernel.registers,
         Measure.SPILLED_BYTES: kernel.spilled_bytes,
     }
-    if stores := [each.lane_bytes for each in kernel.code if each.kind is Kind.GLOBAL_STORE]:
-        usage[Measure.STORE_BYTES] = mean(stores)
+    if widths := store_widths(graph):
+        usage[Measure.STORE_BYTES] = mean(widths)
     return usage | (in_edge_loop or matrix_loop(graph) or arithmetic_loop(graph))
