@@ -123,7 +123,8 @@ struct Outcome {
   double validation_loss = std::numeric_limits<double>::infinity();
   double validation_accuracy = 0;
   double test_accuracy = 0;
-  std::vector<double> epoch_ms;  ///< Of the training step, without the evaluation.
+  std::vector<double> epoch_ms;      ///< Of the training step, without the evaluation.
+  std::vector<double> first_losses;  ///< Of the first ten training steps.
 };
 
 /// The test accuracy is that of the epoch with the lowest validation loss.
@@ -145,6 +146,7 @@ Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Argument
     hw.synchronize();
     const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
     outcome.epoch_ms.push_back(took.count());
+    if (epoch <= 10) outcome.first_losses.push_back(result.loss.item<double>());
 
     network->eval();
     const torch::NoGradGuard no_grad;
@@ -183,6 +185,7 @@ void train(const Arguments& a) {
   std::cout << nlohmann::ordered_json{{"test_accuracy", outcome.test_accuracy},
                                       {"validation_accuracy", outcome.validation_accuracy},
                                       {"validation_loss", outcome.validation_loss},
+                                      {"first_losses", outcome.first_losses},
                                       {"epoch_ms", epoch_ms},
                                       {"epochs", outcome.epoch_ms.size()},
                                       {"best_epoch", outcome.best_epoch},

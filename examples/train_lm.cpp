@@ -89,6 +89,7 @@ void train(const Arguments& a) {
       << fixed(run.step_ms, 1) << " ms a step\n";
   if (!a.json) return;
   std::cout << nlohmann::ordered_json{{"validation_loss", loss},
+                                      {"first_losses", run.first_losses},
                                       {"parameters", parameters},
                                       {"step_ms", run.step_ms},
                                       {"world_size", group.world_size()},

@@ -16,6 +16,7 @@ struct Training {
   int64_t resumed_from_step = 0;
   int64_t micro_batch = 0;
   int64_t skipped_steps = 0;
+  std::vector<double> first_losses = {};  ///< Of the last micro-batch in each of ten steps.
 };
 
 class Trainer {
@@ -40,7 +41,7 @@ class Trainer {
   Training run() {
     Training result{.resumed_from_step = resume(), .micro_batch = split_batch()};
     if (a_.recommend) print_recommendations(result.micro_batch);
-    std::vector<double> times = take_steps(result.skipped_steps);
+    std::vector<double> times = take_steps(result);
     std::ranges::sort(times);
     if (!times.empty()) result.step_ms = times[times.size() / 2];
     return result;
@@ -105,7 +106,7 @@ class Trainer {
   }
 
   /// Returns the milliseconds of each step.
-  std::vector<double> take_steps(int64_t& skipped) {
+  std::vector<double> take_steps(Training& training) {
     using Clock = std::chrono::steady_clock;
     const hearth::ShardedSampler sampler(windows_.size(0),
                                          {.global_batch_size = a_.batch,
@@ -136,7 +137,9 @@ class Trainer {
       }
       hw_.synchronize();
       times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
-      if (result.skipped()) ++skipped;
+      if (result.skipped()) ++training.skipped_steps;
+      if (times.size() <= 10 && loss.defined())
+        training.first_losses.push_back(loss.item<double>());
       const int64_t done = step_.steps();
       if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps)) {
         state_.save(checkpoint_file());
