@@ -15,6 +15,7 @@ SUITES = {
     "attention-sweep": ("attention", "sweep"),
     "ffn": ("ffn", "named_shapes"),
     "ffn-sweep": ("ffn", "sweep"),
+    "targets": ("targets", "run"),
     "shapes": ("shapes", "run"),
     "ten-times": ("shapes", "ten_times"),
     "lm-step": ("ffn", "training_step"),

@@ -24,15 +24,17 @@ def in_window(i: Tensor, j: Tensor) -> Tensor:
 
 @dataclass
 class Problem:
-    """In float32 on the CPU, and in float16 on a GPU, where SDPA's flash kernel needs that."""
+    """By default float32 on the CPU, and float16 on a GPU, which SDPA's flash kernel takes."""
 
     setup: Setup
     length: int
     width: int = 64
+    dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         self.length = self.length // 16 if self.setup.quick else self.length
-        self.dtype = torch.float32 if self.setup.device.type == "cpu" else torch.float16
+        if self.dtype is None:
+            self.dtype = torch.float32 if self.setup.device.type == "cpu" else torch.float16
         shape = (4, BATCH, HEADS, self.length, self.width)
         self.grad, *inputs = torch.randn(shape, device=self.setup.device, dtype=self.dtype)
         self.inputs = [t.clone().requires_grad_() for t in inputs]

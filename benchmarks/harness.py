@@ -21,6 +21,11 @@ class Setup:
     def size(self, full: int) -> int:
         return max(full // 50, 1) if self.quick else full
 
+    def has_bfloat16(self) -> bool:
+        """Whether this GPU multiplies in it, and does not merely emulate it."""
+        with torch.cuda.device(self.device):
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
     def synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
