@@ -41,19 +41,24 @@ hearth_add_test_objects(hearth_other_tests
   device/settings_test.cpp
   distributed/launch_test.cpp
   distributed/ranks_test.cpp
+  emulator/traffic_test.cpp
   fuzz/cases_test.cpp
   nn/gat_conv_test.cpp
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp
   ops/attention_mask_test.cpp
+  ops/attention_plan_test.cpp
+  ops/attention_route_test.cpp
   ops/checkpoint_test.cpp
   ops/first_use_test.cpp
   ops/graph_test.cpp
   ops/large_offsets_test.cpp
   runtime/hardware_manager_test.cpp
   runtime/memory_reuse_test.cpp
+  runtime/one_rank_test.cpp
   train/batch_size_test.cpp
   train/compile_test.cpp
+  train/fake_graph.cpp
   train/fused_adam_test.cpp
   train/loading_test.cpp
   train/safetensors_test.cpp
@@ -81,6 +86,18 @@ foreach(program hearth_weights_tool hearth_training_bench hearth_ddp_bench)
   target_compile_options(${program} PRIVATE -O1)
   target_link_libraries(${program} PRIVATE hearth::hearth)
 endforeach()
+
+# The trainers again, from the same objects, with their ops on an emulated card.
+if(TARGET train_gat)
+  add_library(hearth_on_emulated_card OBJECT programs/on_emulated_card.cpp)
+  target_include_directories(hearth_on_emulated_card PRIVATE . ../kernels)
+  target_link_libraries(hearth_on_emulated_card PUBLIC hearth_program hearth_emulator)
+  foreach(trainer train_gat train_lm)
+    add_executable(${trainer}_emulated)
+    target_link_libraries(${trainer}_emulated PRIVATE ${trainer}_objects hearth_on_emulated_card)
+    target_link_options(${trainer}_emulated PRIVATE LINKER:--wrap=main)
+  endforeach()
+endif()
 
 set_target_properties(hearth_data_parallel_check PROPERTIES EXCLUDE_FROM_ALL OFF)
 add_test(NAME data_parallel COMMAND hearth_data_parallel_check)
