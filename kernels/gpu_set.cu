@@ -8,6 +8,9 @@ void probe_tile(DType dtype, const void* operands, float* out, void* stream);
 const kernels::gat::Kernels& gat_kernels();
 const kernels::attention::Kernels& attention_kernels();
 const kernels::ffn::Kernels& ffn_kernels();
+namespace planning {
+const kernels::planning::Kernels& kernel_table();
+}
 
 const KernelSet& kernel_set() {
   static const KernelSet set{.name = kBackendName,
@@ -15,7 +18,8 @@ const KernelSet& kernel_set() {
                              .attention = &attention_kernels(),
                              .ffn = &ffn_kernels(),
                              .is_capturing = is_capturing,
-                             .probe_tile = probe_tile};
+                             .probe_tile = probe_tile,
+                             .planning = &planning::kernel_table()};
   return set;
 }
 

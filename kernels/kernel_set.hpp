@@ -8,6 +8,10 @@
 
 namespace hearth::kernels {
 
+namespace planning {
+struct Kernels;  // attention/plan_params.hpp
+}
+
 struct KernelSet {
   const char* name;
   const gat::Kernels* gat;
@@ -21,6 +25,7 @@ struct KernelSet {
   bool (*is_capturing)(void* stream) = nullptr;
   /// `out` = (a bᵀ) c through the tile product, for `operands` = [a, b, c], all 16 x 16.
   void (*probe_tile)(DType dtype, const void* operands, float* out, void* stream) = nullptr;
+  const planning::Kernels* planning = nullptr;
 };
 
 namespace cpu {
