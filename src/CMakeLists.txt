@@ -7,10 +7,14 @@ hearth_add_library(hearth_ops ops
   ops/library.cpp
   ops/support.cpp
   ops/attention/composite.cpp
+  ops/attention/device_plan.cpp
+  ops/attention/host_plan.cpp
   ops/attention/launch.cpp
+  ops/attention/libtorch.cpp
   ops/attention/mask.cpp
   ops/attention/op.cpp
   ops/attention/plan.cpp
+  ops/attention/route.cpp
   ops/attention/rules.cpp
   ops/checkpoint/node.cpp
   ops/checkpoint/replay.cpp

@@ -91,16 +91,70 @@ TEST(AttentionMask, PlanAndMemoryAreLinearInTheLength) {
 }
 
 TEST(AttentionMask, OldPlansGoUnlessAGraphCapturedThem) {
-  const emulator::ScopedCard card(*emulator::cards().front(), {.capturing = true});
-  const AttentionMask mask = AttentionMask::causal();
-  const auto plan = [&](int64_t length) { return mask.plan(length, length, at::kCPU)[0]; };
-  const Tensor captured = plan(100);
+  const emulator::ScopedCard card(*emulator::cards().front());
+  const auto plan = [](int64_t reach, int64_t length) {
+    return AttentionMask::window(reach, 0).plan(length, length, at::kCPU)[0];
+  };
+  const Tensor captured = plan(7, 100);
+  emulator::options().capturing = true;
+  EXPECT_TRUE(plan(7, 100).is_same(captured));
   emulator::options().capturing = false;
-  const Tensor plain = plan(101);
-  EXPECT_TRUE(plan(101).is_same(plain));
-  for (int64_t length = 1; length < 20; ++length) plan(length);
-  EXPECT_TRUE(plan(100).is_same(captured));
-  EXPECT_FALSE(plan(101).is_same(plain));
+  const std::array plain{plan(7, 101), plan(8, 100)};
+  for (int64_t other = 10; other < 80; ++other) {
+    plan(7, other);
+    plan(other, 1);
+  }
+  EXPECT_TRUE(plan(7, 100).is_same(captured));
+  EXPECT_FALSE(plan(7, 101).is_same(plain[0]));
+  EXPECT_FALSE(plan(8, 100).is_same(plain[1]));
+}
+
+TEST(AttentionMask, EqualRulesShareTheirPlans) {
+  const auto plan = [](int64_t token, Alignment alignment) {
+    return (AttentionMask::causal(alignment) | AttentionMask::global_tokens({token}))
+        .plan(9, 20, at::kCPU)[0];
+  };
+  const Tensor first = plan(15, Alignment::TopLeft);
+  EXPECT_TRUE(plan(15, Alignment::TopLeft).is_same(first));
+  EXPECT_FALSE(plan(16, Alignment::TopLeft).is_same(first));
+  EXPECT_FALSE(plan(15, Alignment::BottomRight).is_same(first));
+}
+
+TEST(AttentionPaths, TheFirstUseCheckRunsTheBuildThatTheCallWill) {
+  using kernels::attention::Problem;
+  using Build = std::tuple<int, bool, bool, at::Float32Precision>;
+  static std::vector<Build> launched;
+  static const kernels::KernelSet& good = *emulator::cards().front();
+  static constexpr auto kCuda = at::Float32Backend::CUDA;
+  static constexpr auto kMatmul = at::Float32Op::MATMUL;
+  kernels::attention::Kernels watched = *good.attention;
+  watched.forward = [](const Problem& p, const kernels::attention::Forward& f, void* stream) {
+    launched.emplace_back(kernels::attention::gpu_head_size(p.width),
+                          p.queries <= kernels::attention::kFewQueries, p.dropout.seed != nullptr,
+                          at::globalContext().float32Precision(kCuda, kMatmul));
+    good.attention->forward(p, f, stream);
+  };
+  kernels::KernelSet card = good;
+  card.attention = &watched;
+  const emulator::ScopedCard scope(card);
+  const auto expect_one_check = [](int64_t queries, int64_t width, double dropout_p) {
+    launched.clear();
+    const Tensor x = at::ones({1, 1, queries, width});
+    for (int call = 0; call < 2; ++call) sparse_attention(x, x, x, {}, {.dropout_p = dropout_p});
+    EXPECT_EQ(last_path().path, Path::GpuKernel);
+    ASSERT_EQ(launched.size(), 3);
+    EXPECT_EQ(launched[0], launched[1]);
+  };
+  const at::Float32Precision before = at::globalContext().float32Precision(kCuda, kMatmul);
+  at::globalContext().setFloat32Precision(kCuda, kMatmul, at::Float32Precision::IEEE);
+  expect_one_check(20, 8, 0);
+  expect_one_check(20, 8, 0.1);
+  expect_one_check(1, 8, 0);
+  expect_one_check(20, 65, 0);
+  at::globalContext().setFloat32Precision(kCuda, kMatmul, at::Float32Precision::TF32);
+  expect_one_check(20, kernels::attention::kMaxGpuHeadSize, 0);
+  expect_one_check(20, 8, 0);
+  at::globalContext().setFloat32Precision(kCuda, kMatmul, before);
 }
 
 TEST(AttentionPaths, AHeadTooWideForTheGpuKernelFallsBackAndSaysSo) {
@@ -108,10 +162,11 @@ TEST(AttentionPaths, AHeadTooWideForTheGpuKernelFallsBackAndSaysSo) {
   const Tensor x = at::ones({1, 1, 3, 512});
   EXPECT_TRUE(close(sparse_attention(x, x, x, AttentionMask::window(1, 0)), x));
   EXPECT_EQ(last_path().path, Path::Composite);
-  EXPECT_THAT(last_path().detail, HasSubstr("head sizes up to 128"));
+  EXPECT_THAT(last_path().detail,
+              HasSubstr(c10::str("head sizes up to ", kernels::attention::kMaxGpuHeadSize)));
 }
 
-TEST(AttentionPaths, OnlyDenseAndPlainCausalCallsCanBeHandedToLibTorch) {
+TEST(AttentionPaths, OnTheCpuLibTorchTakesOnlyDenseAndPlainCausalCalls) {
   const Tensor x = at::randn({1, 2, 129, 16});
   for (const AttentionMask& mask :
        {AttentionMask(), AttentionMask::causal(), AttentionMask::window(500, 0),

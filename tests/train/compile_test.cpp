@@ -157,7 +157,7 @@ TEST(CompiledModel, GivesTheOutputsOfHearthsOwnBlocks) {
   both.register_module("conv", conv);
   both.eval();
   const auto plans_inside = [&](const Tensors& in) {
-    return block(in[0], AttentionMask::causal());
+    return block(in[0], AttentionMask::key_padding(torch::tensor({9})));
   };
   EXPECT_THAT(compile_model(hw, both, plans_inside, {x}).report().reason,
               HasSubstr("make it once"));

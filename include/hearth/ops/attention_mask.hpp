@@ -13,7 +13,8 @@ namespace hearth {
 
 namespace detail {
 class MaskRule;
-}
+struct MaskAccess;
+}  // namespace detail
 
 /// Where queries sit among the keys when the lengths differ.
 enum class Alignment : std::uint8_t {
@@ -23,9 +24,9 @@ enum class Alignment : std::uint8_t {
 
 /// Which keys each query sees. Below, `p` is a query's position among the keys and `j` a key.
 ///
-/// A mask is a rule, and fits any lengths that its own tensors allow. Unless it is made from an
-/// array of queries by keys, none is ever built. It copies its tensors and never changes. Copies
-/// are cheap and share their plans, so make a mask once and use it for all layers and steps.
+/// A mask is a rule, and fits any lengths that its own tensors allow. It copies its tensors and
+/// never changes. Copies are cheap and share their plans, and so do equal masks without tensors.
+/// Make a mask with tensors once, and use it for all layers.
 class HEARTH_API AttentionMask {
  public:
   /// Keeps everything.
@@ -57,7 +58,8 @@ class HEARTH_API AttentionMask {
   /// p and j have the same id. `ids` holds integers, [Lk] or [B, Lk].
   static AttentionMask documents(const at::Tensor& ids);
 
-  /// j < lengths[b]. `lengths` holds integers, [B].
+  /// j < lengths[b]. `lengths` holds integers, [B]. On a GPU they are not checked, which would
+  /// mean waiting for it: a length below 0 keeps no key, and one above Lk keeps all.
   static AttentionMask key_padding(const at::Tensor& lengths);
 
   /// Like a mask from a tensor, with each entry of `layout` standing for a square of `size` by
@@ -77,12 +79,13 @@ class HEARTH_API AttentionMask {
   /// difference.
   [[nodiscard]] at::Tensor to_dense(int64_t q_len, int64_t k_len) const;
 
-  /// The opaque plan for `hearth::sparse_attention`. It is made on the CPU, and the last few are
-  /// kept.
+  /// The opaque plan for `hearth::sparse_attention`. A GPU makes its own, in the order of the
+  /// current stream. The last few are kept.
   [[nodiscard]] std::vector<at::Tensor> plan(int64_t q_len, int64_t k_len,
                                              c10::Device device) const;
 
  private:
+  friend struct detail::MaskAccess;
   struct State;
   explicit AttentionMask(std::shared_ptr<const detail::MaskRule> rule);
   std::shared_ptr<State> state_;

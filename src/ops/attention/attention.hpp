@@ -1,6 +1,8 @@
 // The parts of the attention op, shared between its files.
 #pragma once
 
+#include <functional>
+
 #include "ops/attention/plan.hpp"
 
 namespace hearth::detail {
@@ -16,7 +18,9 @@ struct AttentionArguments {
   double dropout_p = 0;
   Tensor seed = {};
 
-  /// Throws unless the arguments fit each other.
+  /// Throws unless the arguments fit each other, and a mask of [batch, heads, queries, keys].
+  void check_against(c10::SymIntArrayRef mask_sizes) const;
+  /// The same, for the plan's mask.
   [[nodiscard]] MaskPlan checked_plan() const;
 };
 
@@ -36,6 +40,20 @@ Tensor attention_composite(const AttentionArguments& arguments);
 /// The gradients of q, k, v and the bias through the composite path, differentiable in grad mode.
 std::vector<Tensor> attention_composite_gradients(const AttentionArguments& arguments,
                                                   const Tensor& grad_out);
+
+/// A mask as the hand-over to LibTorch sees it.
+struct MaskSource {
+  std::optional<Band> band;
+  const MaskRule* rule = nullptr;  ///< Null if the caller gave a plan.
+  /// Called only for a second derivative, after the call has returned.
+  std::function<std::vector<Tensor>()> plan;
+};
+
+/// False where the forced path or the device already rules LibTorch's kernels out.
+bool libtorch_may_take(const Tensor& q);
+
+/// The result from a fused kernel of LibTorch's, or undefined if the call stays with Hearth.
+Tensor attention_in_libtorch(const AttentionArguments& arguments, const MaskSource& mask);
 
 /// `hearth::_attention_forward`: the output and the softmax's statistics.
 using AttentionForward = std::tuple<Tensor, Tensor>(const Tensor& q, const Tensor& k,

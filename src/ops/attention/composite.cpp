@@ -3,9 +3,10 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/full.h>
+#include <ATen/ops/tensor.h>
 
 #include "ops/attention/attention.hpp"
+#include "ops/attention/rule_tensor.hpp"
 #include "ops/autograd.hpp"
 
 namespace hearth::detail {
@@ -22,15 +23,12 @@ struct Chunk {
 
 class Chunks {
  public:
-  /// This waits for the device, to read the plan.
+  /// This waits for the device once, to read the plan's lists.
   explicit Chunks(const AttentionArguments& arguments) : a_(arguments) {
     const MaskPlan plan = a_.checked_plan();
     batch_ = plan.batch().expect_int();
     heads_ = plan.heads().expect_int();
-    lists_per_plane_ = MaskPlan::blocks_in(plan.queries()).expect_int();
-    offsets_ = plan.get(MaskPlan::ByQuery, MaskPlan::Offsets).cpu();
-    blocks_ = plan.get(MaskPlan::ByQuery, MaskPlan::Blocks).cpu();
-    patterns_ = plan.get(MaskPlan::ByQuery, MaskPlan::Patterns).cpu();
+    tabulate(plan);
     // Patterns by query, after one that is empty and one that is full.
     const Tensor partial = plan.bits().view({-1, 2, kBlock}).select(1, 0);
     words_ = at::constant_pad_nd(at::constant_pad_nd(partial, {0, 0, 1, 0}, -1), {0, 0, 1, 0}, 0);
@@ -39,43 +37,19 @@ class Chunks {
   [[nodiscard]] int64_t size() const { return kernels::ceil_div<int64_t>(a_.q.size(2), kBlock); }
 
   [[nodiscard]] Chunk operator[](int64_t index) const {
-    const auto* offsets = offsets_.const_data_ptr<int64_t>();
-    const auto* blocks = blocks_.const_data_ptr<int32_t>();
-    const auto for_each_entry = [&](const auto& visit) {
-      for (int64_t plane = 0; plane < batch_ * heads_; ++plane) {
-        const int64_t list = plane * lists_per_plane_ + std::min(index, lists_per_plane_ - 1);
-        for (int64_t entry = offsets[list]; entry < offsets[list + 1]; ++entry) visit(plane, entry);
-      }
-    };
-    std::map<int64_t, int64_t> columns;
-    for_each_entry([&](int64_t, int64_t entry) { columns[blocks[entry]] = 0; });
-    const int64_t listed = std::ssize(columns);
-    const Tensor starts = at::full({listed}, 0, at::kLong);
-    int64_t key_count = 0;
-    for (auto& [block, column] : columns) {
-      column = key_count / kBlock;
-      starts.mutable_data_ptr<int64_t>()[column] = block * kBlock;
-      key_count += std::min<int64_t>(kBlock, a_.k.size(2) - block * kBlock);
-    }
-    const Tensor table = at::full({batch_ * heads_ * listed}, 0, at::kLong);
-    for_each_entry([&](int64_t plane, int64_t entry) {
-      table.mutable_data_ptr<int64_t>()[plane * listed + columns[blocks[entry]]] =
-          patterns_.const_data_ptr<int32_t>()[entry] + 2;
-    });
-
-    const c10::Device device = words_.device();
+    const auto [start, listed, key_count] = places_[std::min(index, std::ssize(places_) - 1)];
+    const Tensor starts = tables_.narrow(0, start, listed);
+    const Tensor table = tables_.narrow(0, start + listed, batch_ * heads_ * listed);
     const int64_t count = std::min<int64_t>(kBlock, a_.q.size(2) - index * kBlock);
     const Tensor lanes = at::arange(kBlock, words_.options());
-    const Tensor words =
-        words_.index_select(0, table.to(device)).view({batch_, heads_, listed, kBlock});
+    const Tensor words = words_.index_select(0, table).view({batch_, heads_, listed, kBlock});
     const Tensor keep = words.transpose(2, 3)
                             .narrow(2, 0, count)
                             .unsqueeze(4)
                             .bitwise_right_shift(lanes)
                             .bitwise_and(1)
                             .ne(0);
-    return {index * kBlock, count,
-            starts.to(device).unsqueeze(1).add(lanes).flatten().narrow(0, 0, key_count),
+    return {index * kBlock, count, starts.unsqueeze(1).add(lanes).flatten().narrow(0, 0, key_count),
             keep.flatten(3).narrow(3, 0, key_count)};
   }
 
@@ -148,13 +122,57 @@ class Chunks {
   }
 
  private:
+  /// Where a block of queries has its part of `tables_`.
+  struct Place {
+    int64_t start;
+    int64_t listed;  ///< Blocks of keys.
+    int64_t key_count;
+  };
+
+  void tabulate(const MaskPlan& plan) {
+    const auto array = [&](MaskPlan::Array which) {
+      return plan.get(MaskPlan::ByQuery, which).to(at::kLong);
+    };
+    const Tensor lists = read_on_host(
+        at::cat({array(MaskPlan::Blocks), array(MaskPlan::Patterns), array(MaskPlan::Offsets)}));
+    const auto* blocks = lists.const_data_ptr<int64_t>();
+    const int64_t* patterns = blocks + plan.entries().expect_int();
+    const int64_t* offsets = patterns + plan.entries().expect_int();
+    const int64_t planes = batch_ * heads_;
+    const int64_t lists_per_plane = MaskPlan::blocks_in(plan.queries()).expect_int();
+    std::vector<int64_t> tables;
+    for (int64_t index = 0; index < lists_per_plane; ++index) {
+      const auto for_each_entry = [&](const auto& visit) {
+        for (int64_t plane = 0; plane < planes; ++plane) {
+          const int64_t list = plane * lists_per_plane + index;
+          for (int64_t entry = offsets[list]; entry < offsets[list + 1]; ++entry)
+            visit(plane, entry);
+        }
+      };
+      std::map<int64_t, int64_t> columns;
+      for_each_entry([&](int64_t, int64_t entry) { columns[blocks[entry]] = 0; });
+      Place& place = places_.emplace_back(Place{std::ssize(tables), std::ssize(columns), 0});
+      for (auto& [block, column] : columns) {
+        column = place.key_count / kBlock;
+        tables.push_back(block * kBlock);
+        place.key_count += std::min<int64_t>(kBlock, a_.k.size(2) - block * kBlock);
+      }
+      const int64_t first = std::ssize(tables);
+      tables.resize(first + planes * place.listed);
+      for_each_entry([&](int64_t plane, int64_t entry) {
+        tables[first + plane * place.listed + columns[blocks[entry]]] = patterns[entry] + 2;
+      });
+    }
+    tables_ = upload(at::tensor(tables, at::kLong), a_.q.device());
+  }
+
   const AttentionArguments& a_;
   int64_t batch_;
   int64_t heads_;
-  int64_t lists_per_plane_;
-  Tensor offsets_;
-  Tensor blocks_;
-  Tensor patterns_;
+  std::vector<Place> places_;
+  /// For each block of queries: the first key of each listed block, and then for each plane and
+  /// listed block an index into `words_`.
+  Tensor tables_;
   Tensor words_;
 };
 

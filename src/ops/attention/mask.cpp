@@ -1,61 +1,96 @@
-#include <ATen/ops/empty.h>
-
 #include <bit>
-#include <deque>
 #include <iomanip>
+#include <list>
+#include <map>
 #include <mutex>
 
 #include "ops/attention/plan.hpp"
-#include "ops/dispatch.hpp"
+#include "ops/cached.hpp"
 
 namespace hearth {
-namespace {
-
-using kernels::attention::kBlock;
-
-/// Calls `visit(plane, query, first key, bits)` for each row of each block that is not empty.
-template <class F>
-void for_each_row(const std::vector<at::Tensor>& tensors, int64_t queries, int64_t keys,
-                  const F& visit) {
-  const auto plan =
-      detail::MaskPlan({"AttentionMask", "the mask", at::empty({0})}, tensors).for_kernel(queries);
-  for (int64_t list = 0; list < plan.batch * plan.heads * plan.query_blocks; ++list) {
-    const int64_t first_query = list % plan.query_blocks * kBlock;
-    for (int64_t entry = plan.by_query.offsets[list]; entry < plan.by_query.offsets[list + 1];
-         ++entry) {
-      const int64_t first_key = int64_t{plan.by_query.blocks[entry]} * kBlock;
-      const int64_t pattern = plan.by_query.patterns[entry];
-      for (int64_t i = 0; i < kBlock && first_query + i < queries; ++i) {
-        visit(list / plan.query_blocks, first_query + i, first_key,
-              pattern == kernels::attention::kFull ? detail::bit_span(0, keys - first_key - 1)
-                                                   : plan.bits[2 * pattern * kBlock + i]);
-      }
-    }
-  }
-}
-
-}  // namespace
 
 struct AttentionMask::State {
+  /// The lengths, the device, and the GPU's planner where that may make the plan.
+  using Key = std::tuple<int64_t, int64_t, c10::Device, const kernels::planning::Kernels*>;
+
   struct Planned {
-    std::tuple<int64_t, int64_t, c10::Device> key;
+    Key key;
     std::vector<at::Tensor> plan;
+    detail::StreamMark made;
     bool captured = false;  ///< A graph may replay with its addresses, so it stays.
   };
 
   explicit State(detail::Rule made) : rule(std::move(made)) {}
 
+  /// The same state for equal rules, so that a mask that is written anew finds its plans.
+  static std::shared_ptr<State> shared_for(detail::Rule rule) {
+    constexpr size_t kStatesKept = 32;
+    // Never freed, since the plans may be on a GPU whose runtime has ended by then.
+    static auto* const known = new std::map<std::vector<int64_t>, std::shared_ptr<State>>;
+    static std::mutex known_mutex;
+    const std::scoped_lock lock(known_mutex);
+    if (const auto found = known->find(rule->signature); found != known->end())
+      return found->second;
+    if (known->size() >= kStatesKept) {
+      std::erase_if(*known, [](const auto& entry) {
+        return entry.second.use_count() == 1 && !entry.second->rule->captured;
+      });
+    }
+    auto state = std::make_shared<State>(std::move(rule));
+    known->emplace(state->rule->signature, state);
+    return state;
+  }
+
+  /// An old plan is simply dropped: each op has told the allocator which stream reads it.
+  template <class F>
+  std::vector<at::Tensor> plan_for(const Key& key, bool capturing, const F& make) {
+    constexpr int kPlansKept = 16;
+    const std::scoped_lock lock(mutex);
+    auto known = std::ranges::find(plans, key, &Planned::key);
+    if (known == plans.end()) {
+      detail::check_not_tracing("an AttentionMask");
+      if (capturing) return make();  // Only the graph's replays will write this one.
+      if (std::ranges::count(plans, false, &Planned::captured) >= kPlansKept)
+        plans.erase(std::ranges::find(plans, false, &Planned::captured));
+      known = plans.insert(plans.end(),
+                           Planned{key, make(), detail::StreamMark(std::get<c10::Device>(key))});
+    }
+    known->made.join();
+    if (capturing) {
+      known->captured = true;
+      rule->note_capture();
+    }
+    return known->plan;
+  }
+
+  std::vector<at::Tensor> host_plan(int64_t queries, int64_t keys) {
+    return plan_for({queries, keys, at::kCPU, nullptr}, /*capturing=*/false, [&] {
+      detail::check_lengths(*rule, queries, keys);
+      return detail::plan_on_host(*rule, queries, keys, at::kCPU);
+    });
+  }
+
   const detail::Rule rule;
   std::mutex mutex;
-  std::deque<Planned> plans;
+  std::list<Planned> plans;
 };
 
+const detail::MaskRule& detail::MaskAccess::rule(const AttentionMask& mask) {
+  return *mask.state_->rule;
+}
+
+std::vector<at::Tensor> detail::MaskAccess::exact_plan(const AttentionMask& mask, int64_t queries,
+                                                       int64_t keys, c10::Device device) {
+  return mask.state_->plan_for(
+      {queries, keys, device, nullptr}, StreamMark::is_recording(device),
+      [&] { return plan_mask(rule(mask), queries, keys, device, /*exact=*/true); });
+}
+
 AttentionMask::AttentionMask(detail::Rule rule)
-    : state_(std::make_shared<State>(std::move(rule))) {}
+    : state_(rule->signature.empty() ? std::make_shared<State>(std::move(rule))
+                                     : State::shared_for(std::move(rule))) {}
 
 AttentionMask::AttentionMask() {
-  // Shared, so that calls without a mask find their plans too. Never freed, since those may be on a
-  // GPU.
   static const auto* const everything = new AttentionMask(window(std::nullopt, std::nullopt));
   state_ = everything->state_;
 }
@@ -101,28 +136,16 @@ AttentionMask AttentionMask::operator|(const AttentionMask& other) const {
 
 std::vector<at::Tensor> AttentionMask::plan(int64_t q_len, int64_t k_len,
                                             c10::Device device) const {
-  constexpr int kPlansKept = 16;
-  const std::tuple key{q_len, k_len, device};
-  const std::scoped_lock lock(state_->mutex);
-  std::deque<State::Planned>& plans = state_->plans;
-  auto known = std::ranges::find(plans, key, &State::Planned::key);
-  if (known == plans.end()) {
-    detail::check_not_tracing("an AttentionMask");
-    if (std::ranges::count(plans, false, &State::Planned::captured) >= kPlansKept) {
-      const auto oldest = std::ranges::find(plans, false, &State::Planned::captured);
-      detail::synchronize(std::get<c10::Device>(oldest->key));  // A stream may still be reading it.
-      plans.erase(oldest);
-    }
-    known =
-        plans.insert(plans.end(), {key, detail::plan_mask(*state_->rule, q_len, k_len, device)});
-  }
-  known->captured = known->captured || detail::is_capturing(device);
-  return known->plan;
+  device = detail::with_index(device);
+  return state_->plan_for({q_len, k_len, device, detail::device_planner(device)},
+                          detail::StreamMark::is_recording(device),
+                          [&] { return detail::plan_mask(*state_->rule, q_len, k_len, device); });
 }
 
 double AttentionMask::density(int64_t q_len, int64_t k_len) const {
   int64_t kept = 0;
-  for_each_row(plan(q_len, k_len, at::kCPU), q_len, k_len,
+  const std::vector<at::Tensor> tensors = state_->host_plan(q_len, k_len);
+  for_each_row(detail::host_plan_of(tensors), detail::MaskPlan::ByQuery,
                [&](int64_t, int64_t, int64_t, uint64_t bits) { kept += std::popcount(bits); });
   const int64_t planes = state_->rule->batch * state_->rule->heads;
   return kept == 0 ? 0
@@ -132,15 +155,16 @@ double AttentionMask::density(int64_t q_len, int64_t k_len) const {
 
 std::string AttentionMask::picture(int64_t q_len, int64_t k_len, int64_t size) const {
   TORCH_CHECK(size >= 1, "AttentionMask: the picture's size is ", size, "; expected at least 1");
-  const std::vector<at::Tensor> tensors = plan(q_len, k_len, at::kCPU);
+  const std::vector<at::Tensor> tensors = state_->host_plan(q_len, k_len);
   const int64_t cell = std::max<int64_t>(kernels::ceil_div(std::max(q_len, k_len), size), 1);
   const int64_t rows = kernels::ceil_div(q_len, cell);
   const int64_t columns = kernels::ceil_div(k_len, cell);
   std::vector<int64_t> kept(rows * columns);
   for_each_row(
-      tensors, q_len, k_len, [&](int64_t plane, int64_t query, int64_t first, uint64_t bits) {
-        for (int64_t c = first / cell; plane == 0 && c < columns && c * cell < first + kBlock;
-             ++c) {
+      detail::host_plan_of(tensors), detail::MaskPlan::ByQuery,
+      [&](int64_t plane, int64_t query, int64_t first, uint64_t bits) {
+        for (int64_t c = first / cell;
+             plane == 0 && c < columns && c * cell < first + kernels::attention::kBlock; ++c) {
           kept[query / cell * columns + c] +=
               std::popcount(bits & detail::bit_span(c * cell - first, (c + 1) * cell - 1 - first));
         }
@@ -160,16 +184,7 @@ std::string AttentionMask::picture(int64_t q_len, int64_t k_len, int64_t size) c
 }
 
 at::Tensor AttentionMask::to_dense(int64_t q_len, int64_t k_len) const {
-  const std::vector<at::Tensor> tensors = plan(q_len, k_len, at::kCPU);
-  at::Tensor array =
-      at::empty({state_->rule->batch, state_->rule->heads, q_len, k_len}, at::kBool).zero_();
-  bool* data = array.mutable_data_ptr<bool>();
-  for_each_row(tensors, q_len, k_len,
-               [&](int64_t plane, int64_t query, int64_t first, uint64_t bits) {
-                 for (; bits != 0; bits &= bits - 1)
-                   data[(plane * q_len + query) * k_len + first + std::countr_zero(bits)] = true;
-               });
-  return array;
+  return detail::array_of_plan(state_->host_plan(q_len, k_len), detail::MaskPlan::ByQuery);
 }
 
 }  // namespace hearth

@@ -1,7 +1,5 @@
 // The public attention op: checks, autocast, the choice of a path, and autograd.
-#include <ATen/SDPBackend.h>
-#include <ATen/ops/_fused_sdp_choice.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/autocast_mode.h>
 #include <hearth/ops/attention.hpp>
 #include <torch/library.h>
 
@@ -12,7 +10,7 @@
 namespace hearth {
 namespace detail {
 
-MaskPlan AttentionArguments::checked_plan() const {
+void AttentionArguments::check_against(c10::SymIntArrayRef planned) const {
   const ArgumentCheck check("sparse_attention", "q", q);
   check.rank("q", q, 4, "[batch, heads, queries, head size]");
   check.same_type("k", k);
@@ -31,10 +29,8 @@ MaskPlan AttentionArguments::checked_plan() const {
            std::equal(sizes.rbegin(), sizes.rend(), scores.rbegin(),
                       [](const c10::SymInt& a, const c10::SymInt& b) { return a == b || a == 1; });
   };
-  const MaskPlan mask(check, plan);
-  const std::array planned{mask.batch(), mask.heads(), mask.queries(), mask.keys()};
   TORCH_CHECK(broadcasts(planned) && planned[3] == scores[3], "sparse_attention: the mask is for ",
-              c10::SymIntArrayRef(planned), "; expected ", c10::SymIntArrayRef(scores),
+              planned, "; expected ", c10::SymIntArrayRef(scores),
               ", where any of the first three may be 1");
   if (bias.defined()) {
     check.same_or_sum_type("bias", bias);
@@ -42,6 +38,11 @@ MaskPlan AttentionArguments::checked_plan() const {
                 "; expected one that broadcasts to ", c10::SymIntArrayRef(scores));
   }
   check.probability("dropout_p", dropout_p);
+}
+
+MaskPlan AttentionArguments::checked_plan() const {
+  const MaskPlan mask({"sparse_attention", "q", q}, plan);
+  check_against({mask.batch(), mask.heads(), mask.queries(), mask.keys()});
   return mask;
 }
 
@@ -63,6 +64,7 @@ class AttentionFunction : public torch::autograd::Function<AttentionFunction> {
     static const auto op = find_op<AttentionForward>("hearth::_attention_forward");
     variable_list saved{q, k, v, bias.value_or(Tensor()), c.seed.value_or(Tensor())};
     variable_list results;
+    record_stream(c.plan);  // Backward runs on this stream too.
     if (c.path == static_cast<int64_t>(Path::Composite)) {
       results = {attention_composite({q, k, v, c.plan, saved[3], c.scale, c.dropout_p, saved[4]}),
                  q.new_empty({0})};
@@ -128,70 +130,105 @@ Tensor run_on(Path path, const AttentionArguments& a) {
                          if_defined(a.seed), static_cast<int64_t>(path)));
 }
 
-/// Every feature at once, over full, partial and empty blocks, with ragged ends.
-Trial trial_like(const Tensor& q) {
-  if (!holds_data(q)) return {};
-  constexpr int kWidest = kernels::attention::kMaxGpuHeadSize;
-  const int64_t width = (q.size(3) <= kWidest / 2 ? kWidest / 2 : kWidest) - 8;
-  return {static_cast<int>(width), [width, dtype = q.scalar_type()](Path path, c10::Device device) {
-            constexpr int64_t kQueries = 66;
-            constexpr int64_t kKeys = 131;
+/// A case for the build of the kernels that this call will run, over full, partial and empty
+/// blocks, with ragged ends.
+Trial trial_like(const AttentionArguments& call) {
+  if (!holds_data(call.q)) return {};
+  const at::ScalarType dtype = call.q.scalar_type();
+  const int head_size = kernels::attention::gpu_head_size(call.q.size(3));
+  const bool few = call.q.size(2) <= kernels::attention::kFewQueries;
+  const bool extras = call.bias.defined() || call.dropout_p > 0;
+  const bool tf32 = dtype == at::kFloat && is_gpu(call.q.device()) && allows_tf32();
+  int variant = head_size;
+  for (const bool flag : {few, extras, tf32}) variant = 2 * variant + int{flag};
+  return {variant, [=](Path path, c10::Device device) {
+            // Few queries get enough keys for the kernel to split them.
+            const int64_t queries = few ? 3 : 66;
+            const int64_t keys = few ? 643 : 131;
+            const int64_t width = head_size - 8;
+            const Rule window = window_rule(few ? 560 : 90, 3, Alignment::BottomRight);
+            const auto plan = plan_on_host(*window, queries, keys, device);
             TrialData data(path, device, dtype);
-            const auto plan =
-                plan_mask(*window_rule(90, 3, Alignment::BottomRight), kQueries, kKeys, device);
-            return data.results(
-                {run_on(path, {data.input({1, 2, kQueries, width}),
-                               data.input({1, 1, kKeys, width}), data.input({1, 1, kKeys, width}),
-                               plan, data.input({kQueries, kKeys}), 0.1, 0.25, data.seed()})});
+            // TF32 holds float16's values exactly. That leaves the rounding of the weights, which
+            // is well inside float32's tolerance.
+            const auto operand = [&](int64_t heads, int64_t length) {
+              const Tensor values = data.input({1, heads, length, width});
+              return tf32 ? values.to(at::kHalf).to(at::kFloat) : values;
+            };
+            AttentionArguments a{
+                operand(2, queries), operand(1, keys), operand(1, keys), plan, Tensor(), 0.1};
+            if (extras) {
+              a.bias = data.input({queries, keys});
+              a.dropout_p = 0.25;
+              a.seed = data.seed();
+            }
+            return data.results({run_on(path, a)});
           }};
 }
 
-/// Under any other mask, or with dropout on the CPU, LibTorch's attention does all L x L entries.
-bool sdpa_can_take(const AttentionArguments& a, const MaskPlan& plan) {
-  if (plan.is(MaskKind::General) || a.bias.defined() || a.dropout_p > 0 || !holds_data(a.q) ||
-      a.q.numel() == 0 || a.k.numel() == 0) {
-    return false;
-  }
-  // Its kernels scale after masking with -inf, and on a GPU they load 16 bytes without checking.
-  if ((!a.q.is_cpu() && !a.q.is_cuda()) || a.scale <= 0) return false;
-  for (const Tensor& t : {a.q, a.k, a.v}) {
-    const auto strides =
-        static_cast<uintptr_t>((t.stride(0) | t.stride(1) | t.stride(2)) * t.element_size());
-    if (t.is_cuda() && (reinterpret_cast<uintptr_t>(t.const_data_ptr()) | strides) % 16 != 0)
-      return false;
-  }
-  const auto backend = static_cast<at::SDPBackend>(
-      at::_fused_sdp_choice(a.q, a.k, a.v, std::nullopt, 0, plan.is(MaskKind::CausalTopLeft),
-                            a.scale, a.q.size(1) != a.k.size(1)));
-  return backend != at::SDPBackend::math && backend != at::SDPBackend::error;
+void cast_for_autocast(AttentionArguments& a) {
+  for (Tensor* t : {&a.q, &a.k, &a.v}) *t = to_autocast_type(*t);
+  a.bias = to_float(a.bias);
+}
+
+double default_scale(int64_t width) {
+  return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width, 1)));
 }
 
 template <bool Autocast>
 Tensor public_op(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList plan_tensors,
                  const OptionalTensor& bias, std::optional<double> scale, double dropout_p) {
   AttentionArguments a{q, k, v, plan_tensors, bias.value_or(Tensor()), 1, dropout_p};
-  if constexpr (Autocast) {
-    for (Tensor* t : {&a.q, &a.k, &a.v}) *t = to_autocast_type(*t);
-    a.bias = to_float(a.bias);
-  }
+  if constexpr (Autocast) cast_for_autocast(a);
   const NoAutocast no_autocast;
   const MaskPlan plan = a.checked_plan();
   const int64_t width = q.sym_size(3).guard_int(__FILE__, __LINE__);
-  a.scale = scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(width, 1))));
-  const bool sdpa_is_faster =
-      q.is_cuda() || (!is_gpu(q.device()) && cpu_has_matrix_units(a.q.scalar_type()));
-  if (hand_over(
-          "sparse_attention", "scaled_dot_product_attention",
-          [&] { return sdpa_can_take(a, plan); }, sdpa_is_faster)) {
-    return at::scaled_dot_product_attention(a.q, a.k, a.v, std::nullopt, 0,
-                                            plan.is(MaskKind::CausalTopLeft), a.scale,
-                                            a.q.size(1) != a.k.size(1));
+  a.scale = scale.value_or(default_scale(width));
+  if (libtorch_may_take(a.q)) {
+    const MaskSource mask{.band = holds_data(q) ? plan.band(q.size(2)) : std::nullopt,
+                          .plan = [tensors = plan_tensors.vec()] { return tensors; }};
+    if (Tensor out = attention_in_libtorch(a, mask); out.defined()) return out;
   }
-  const bool too_wide = is_gpu(q.device()) && width > kernels::attention::kMaxGpuHeadSize;
-  const Path path = choose_path("sparse_attention", a.q, trial_like(a.q),
-                                too_wide ? "the gpu kernel takes head sizes up to 128" : "");
+  constexpr int kWidest = kernels::attention::kMaxGpuHeadSize;
+  const bool too_wide = is_gpu(q.device()) && width > kWidest;
+  const Path path =
+      choose_path("sparse_attention", a.q, trial_like(a),
+                  too_wide ? c10::str("the gpu kernel takes head sizes up to ", kWidest) : "");
   a.seed = draw_seed(dropout_p, q).value_or(Tensor());
   return run_on(path, a);
+}
+
+/// Hands a call to LibTorch before its mask is planned. Undefined if the call stays with Hearth.
+Tensor without_plan(AttentionArguments a, const AttentionMask& mask) {
+  // A trace must hold the op, and not this call's route.
+  if (!holds_data(a.q) || at::tracer::impl::is_dispatch_enabled()) return {};
+  const c10::DeviceType type = a.q.device().type();
+  if (at::autocast::is_autocast_available(type) && at::autocast::is_autocast_enabled(type))
+    cast_for_autocast(a);
+  if (!libtorch_may_take(a.q)) return {};
+  const NoAutocast no_autocast;
+  const MaskRule& rule = MaskAccess::rule(mask);
+  const int64_t queries = a.q.size(2);
+  const int64_t keys = a.k.size(2);
+  check_lengths(rule, queries, keys);
+  a.check_against({rule.batch, rule.heads, queries, keys});
+  return attention_in_libtorch(a, {rule.band(queries, keys), &rule, [=, device = a.q.device()] {
+                                     return mask.plan(queries, keys, device);
+                                   }});
+}
+
+/// A bias's gradient takes a block of floats for each head and each entry of the plan, spare ones
+/// too. Where that could be large, it is worth waiting for a plan without them.
+std::vector<Tensor> plan_for_call(const Tensor& q, const Tensor& k, const Tensor& bias,
+                                  const AttentionMask& mask) {
+  constexpr int64_t kMostBlocksUnasked = 16384;  // 256 MiB
+  const int64_t queries = q.size(2);
+  const int64_t keys = k.size(2);
+  const MaskRule& rule = MaskAccess::rule(mask);
+  const bool exact = is_gpu(q.device()) && needs_grad(bias) && !rule.band(queries, keys) &&
+                     q.size(0) * q.size(1) * rule.count(queries, keys).kept > kMostBlocksUnasked;
+  return exact ? MaskAccess::exact_plan(mask, queries, keys, q.device())
+               : mask.plan(queries, keys, q.device());
 }
 
 }  // namespace
@@ -217,7 +254,11 @@ at::Tensor sparse_attention(const at::Tensor& q, const at::Tensor& k, const at::
   check.rank("q", q, 4, "[batch, heads, queries, head size]");
   check.placed("k", k);
   check.rank("k", k, 4, "[batch, key heads, keys, head size]");
-  return op.call(q, k, v, mask.plan(q.size(2), k.size(2), q.device()),
+  const double scale = options.scale.value_or(detail::default_scale(q.size(3)));
+  at::Tensor out =
+      detail::without_plan({q, k, v, {}, options.bias, scale, options.dropout_p}, mask);
+  if (out.defined()) return out;
+  return op.call(q, k, v, detail::plan_for_call(q, k, options.bias, mask),
                  detail::if_defined(options.bias), options.scale, options.dropout_p);
 }
 

@@ -7,11 +7,32 @@
 
 namespace hearth::detail {
 
-/// Masks that LibTorch's own attention can take without an array.
-enum class MaskKind : uint8_t { General, Dense, CausalTopLeft };
+/// Throws unless `rule` fits the lengths, and a plan can hold them.
+void check_lengths(const MaskRule& rule, int64_t queries, int64_t keys);
 
+/// A GPU without an index is the current one.
+c10::Device with_index(c10::Device device);
+
+/// On `device` itself where that is a GPU and the plan's bounds are small, and else on the host.
+/// An `exact` plan, which has no spare room, is always the host's.
 std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t keys,
-                              c10::Device device);
+                              c10::Device device, bool exact = false);
+
+/// This waits for a GPU only to read those of the rule's tensors that lie on one.
+std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t keys,
+                                 c10::Device device);
+
+/// Null unless `device` is a GPU for which this build has kernels.
+const kernels::planning::Kernels* device_planner(c10::Device device);
+/// Whether `device` has a planner that passed its first-use check, and takes so many rules.
+bool runs_on_device(const MaskRule& rule, c10::Device device);
+/// Whether the most that the plan could need is a reasonable amount of memory.
+bool fits_device_planner(const MaskRule& rule, int64_t queries, int64_t keys);
+/// The plan may have spare entries after its last offset, which hold block 0.
+std::vector<Tensor> plan_on_device(const MaskRule& rule, int64_t queries, int64_t keys,
+                                   c10::Device device);
+/// Bool [batch, heads, queries, keys], with 1 for each of the first three that makes no difference.
+Tensor array_on_device(const MaskRule& rule, int64_t queries, int64_t keys, c10::Device device);
 
 /// Names the tensors of a plan.
 class MaskPlan {
@@ -22,16 +43,21 @@ class MaskPlan {
   /// Checks the count, types, sizes and device, but not the contents.
   MaskPlan(const ArgumentCheck& check, at::TensorList tensors);
 
+  /// Completes a plan that has all its arrays.
+  static void append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int64_t queries,
+                           int64_t keys, const std::optional<Band>& band);
+
   [[nodiscard]] const Tensor& get(Side side, Array array) const {
     return tensors_[static_cast<size_t>(side) * kArrays + array];
   }
   [[nodiscard]] const Tensor& bits() const { return tensors_[kBits]; }
   [[nodiscard]] c10::SymInt entries() const { return get(ByQuery, Blocks).sym_size(0); }
-  [[nodiscard]] c10::SymInt batch() const { return fact(0); }
-  [[nodiscard]] c10::SymInt heads() const { return fact(1); }
-  [[nodiscard]] c10::SymInt queries() const { return fact(2); }  ///< 1 broadcasts.
-  [[nodiscard]] c10::SymInt keys() const { return fact(3); }
-  [[nodiscard]] bool is(MaskKind kind) const { return fact(4) == static_cast<int64_t>(kind); }
+  [[nodiscard]] c10::SymInt batch() const { return fact(Batch); }
+  [[nodiscard]] c10::SymInt heads() const { return fact(Heads); }
+  [[nodiscard]] c10::SymInt queries() const { return fact(Queries); }  ///< 1 broadcasts.
+  [[nodiscard]] c10::SymInt keys() const { return fact(Keys); }
+  /// The band that the mask is known to be, in a call with so many queries.
+  [[nodiscard]] std::optional<Band> band(int64_t call_queries) const;
 
   /// How many blocks of a call's queries share each of the plan's.
   [[nodiscard]] c10::SymInt repeats(const c10::SymInt& call_queries) const {
@@ -46,13 +72,48 @@ class MaskPlan {
 
  private:
   static constexpr size_t kBits = size_t{2} * kArrays;
-  /// An empty tensor whose shape holds the size of `bits` and the facts above, so that reading them
-  /// never waits on a device.
+  /// An empty tensor whose shape holds the facts, so that reading them never waits on a device.
   static constexpr size_t kFacts = kBits + 1;
 
-  [[nodiscard]] c10::SymInt fact(int index) const { return tensors_[kFacts].sym_size(index + 1); }
+  /// The dimensions of that tensor. A band's edges are stored plus `queries() + 1`, and 0 is none.
+  enum Fact : uint8_t { Zero, Batch, Heads, Queries, Keys, Low, High, BitWords, kFactCount };
+
+  [[nodiscard]] c10::SymInt fact(Fact index) const { return tensors_[kFacts].sym_size(index); }
 
   at::TensorList tensors_;
 };
+
+/// Calls `visit(plane, row, first column, bits)` for each row of each listed block of a plan on the
+/// host. On the side `ByKey`, rows are keys and columns are queries.
+template <class F>
+void for_each_row(const MaskPlan& mask, MaskPlan::Side side, const F& visit) {
+  constexpr int64_t kSide = kernels::attention::kBlock;
+  const bool by_query = side == MaskPlan::ByQuery;
+  const int64_t rows = (by_query ? mask.queries() : mask.keys()).expect_int();
+  const int64_t columns = (by_query ? mask.keys() : mask.queries()).expect_int();
+  const kernels::attention::Plan plan = mask.for_kernel(1);
+  const kernels::attention::BlockLists& lists = by_query ? plan.by_query : plan.by_key;
+  const int64_t lists_per_plane = kernels::ceil_div(rows, kSide);
+  for (int64_t list = 0; list < plan.batch * plan.heads * lists_per_plane; ++list) {
+    const int64_t first_row = list % lists_per_plane * kSide;
+    for (int64_t entry = lists.offsets[list]; entry < lists.offsets[list + 1]; ++entry) {
+      const int64_t first_column = lists.blocks[entry] * kSide;
+      const int64_t pattern = lists.patterns[entry];
+      const uint64_t inside = bit_span(0, columns - first_column - 1);
+      for (int64_t i = 0; i < kSide && first_row + i < rows; ++i) {
+        visit(list / lists_per_plane, first_row + i, first_column,
+              pattern == kernels::attention::kFull
+                  ? inside
+                  : inside & plan.bits[(2 * pattern + side) * kSide + i]);
+      }
+    }
+  }
+}
+
+/// Names a plan on the host.
+MaskPlan host_plan_of(at::TensorList tensors);
+
+/// What one side of a plan on the host keeps: bool [batch, heads, rows, columns].
+Tensor array_of_plan(at::TensorList tensors, MaskPlan::Side side);
 
 }  // namespace hearth::detail

@@ -1,245 +1,262 @@
 #include "ops/attention/rules.hpp"
 
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
-#include <cstring>
-#include <unordered_map>
+
+#include "ops/attention/host_rules.hpp"
+#include "ops/attention/rule_tensor.hpp"
 
 namespace hearth::detail {
 namespace {
 
-Cover judge(bool none, bool all) {
-  if (none) return Cover::Empty;
-  return all ? Cover::Full : Cover::Unknown;
-}
-
-int64_t modulo(int64_t a, int64_t n) { return (a % n + n) % n; }
-
-template <class F>
-uint64_t bits_where(Span keys, const F& keeps) {
-  uint64_t bits = 0;
-  for (int64_t j = keys.first; j <= keys.last; ++j) bits |= uint64_t{keeps(j)} << (j - keys.first);
-  return bits;
-}
+namespace planning = kernels::planning;
+using kernels::attention::kBlock;
+using planning::Program;
+using StepKind = planning::Step::Kind;
 
 /// Farther than any length, and safe to add to one.
 constexpr int64_t kFar = int64_t{1} << 40;
+
+/// Documents and block layouts exist to skip blocks, so they are taken to keep one in this many.
+constexpr int64_t kLikelySparseness = 4;
 
 void check_count(const char* name, int64_t value) {
   TORCH_CHECK(value >= 1 && value <= kFar, "AttentionMask: ", name, " is ", value,
               "; expected 1 to 2^40");
 }
 
-at::Tensor host_copy(const at::Tensor& tensor, at::ScalarType dtype) {
-  return tensor.to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true,
-                   at::MemoryFormat::Contiguous);
-}
-
-at::Tensor host_integers(const char* name, const at::Tensor& tensor) {
+void check_integers(const char* name, const Tensor& tensor) {
   TORCH_CHECK(tensor.defined() && at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false),
               "AttentionMask: ", name, " must be a tensor of integers");
-  return host_copy(tensor, at::kLong);
 }
 
-struct Window final : MaskRule {
-  int64_t left = 0;
-  int64_t right = 0;
-  bool top_left = false;
+int64_t blocks_along(int64_t length) { return kernels::ceil_div<int64_t>(length, kBlock); }
 
-  [[nodiscard]] Span seen(const MaskPlane& plane, int64_t query) const {
-    const int64_t p = top_left ? query : plane.position(query);
-    return {p - left, p + right};
-  }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span queries, Span keys) const override {
-    const Span first = seen(plane, queries.first);
-    const Span last = seen(plane, queries.last);
-    return judge(keys.last < first.first || keys.first > last.last,
-                 keys.first >= last.first && keys.last <= first.last);
-  }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const override {
-    const Span span = seen(plane, query);
-    return bit_span(span.first - keys.first, span.last - keys.first);
-  }
-};
+void append(Program& program, const planning::Step& step) {
+  program.steps[program.length++] = step;
+}
 
-/// Runs of `width` keys, `period` apart. One ends at each query's position, or else at key -1.
-struct Periodic final : MaskRule {
-  Periodic(int64_t period, int64_t width, bool follows_query)
-      : period(period), width(width), follows_query(follows_query) {
-    for (int64_t j = 0; j < 64; j += period) starts |= uint64_t{1} << j;
+struct WindowRule final : MaskRule {
+  explicit WindowRule(const planning::Window& window) : window(window) {
+    signature = {static_cast<int64_t>(StepKind::Window), window.left, window.right,
+                 int64_t{window.top_left}};
   }
 
-  /// How far past `key` the next run ends.
-  [[nodiscard]] int64_t to_end(const MaskPlane& plane, int64_t query, int64_t key) const {
-    return modulo((follows_query ? plane.position(query) : -1) - key, period);
+  [[nodiscard]] std::optional<Band> band(int64_t queries, int64_t keys) const override {
+    const Span first = window.seen({queries, keys}, 0);
+    return Band{std::max(first.first, -queries), std::min(first.last, keys)};
   }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span queries, Span keys) const override {
-    const int64_t drift = follows_query ? queries.last - queries.first : 0;
-    const int64_t end = to_end(plane, queries.first, keys.first);
-    const int64_t count = keys.last - keys.first + 1;
-    return judge(end + drift < period && end - width >= count - 1,
-                 width >= period || (drift == 0 && end < width && end >= count - 1));
-  }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const override {
-    int64_t end = to_end(plane, query, keys.first);
-    if (width == 1) return end < 64 ? starts << end : 0;
-    uint64_t bits = 0;
-    for (; end - width < 63; end += period) bits |= bit_span(end - width + 1, end);
-    return bits;
-  }
-
-  int64_t period;
-  int64_t width;
-  bool follows_query;
-  uint64_t starts = 0;
-};
-
-struct Global final : MaskRule {
-  std::vector<int64_t> positions;  // ascending, each once
-
-  [[nodiscard]] int64_t count_in(Span span) const {
-    return std::ranges::upper_bound(positions, span.last) -
-           std::ranges::lower_bound(positions, span.first);
-  }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span queries, Span keys) const override {
-    const int64_t rows = count_in({plane.position(queries.first), plane.position(queries.last)});
-    const int64_t columns = count_in(keys);
-    return judge(rows + columns == 0,
-                 rows > queries.last - queries.first || columns > keys.last - keys.first);
-  }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const override {
-    if (std::ranges::binary_search(positions, plane.position(query))) return ~uint64_t{0};
-    uint64_t bits = 0;
-    for (auto j = std::ranges::lower_bound(positions, keys.first);
-         j != positions.end() && *j <= keys.last; ++j) {
-      bits |= uint64_t{1} << (*j - keys.first);
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    int64_t kept = 0;
+    int64_t full = 0;
+    for (int64_t query = 0; query < queries; query += kBlock) {
+      const Span first = window.seen({queries, keys}, query);
+      const Span last = window.seen({queries, keys}, std::min(query + kBlock, queries) - 1);
+      const Span by_any{std::max<int64_t>(first.first, 0), std::min(last.last, keys - 1)};
+      const Span by_all{std::max<int64_t>(last.first, 0), std::min(first.last, keys - 1)};
+      if (by_any.size() > 0) kept += by_any.last / kBlock - by_any.first / kBlock + 1;
+      if (by_all.size() <= 0) continue;
+      const int64_t end = by_all.last == keys - 1 ? blocks_along(keys) : (by_all.last + 1) / kBlock;
+      full += std::max<int64_t>(end - blocks_along(by_all.first), 0);
     }
-    return bits;
+    return {kept, kept - full, kept};
   }
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override { return host_rule(window); }
+  void append_to(Program& program, c10::Device /*device*/) const override {
+    append(program, {.kind = StepKind::Window, .window = window});
+  }
+
+  planning::Window window;
 };
 
-struct Documents final : MaskRule {
-  struct Token {
-    int64_t id;
-    Span extent;  ///< From the first token with this id to the last.
-    bool unbroken;
-  };
-
-  int64_t length = 0;
-  std::vector<Token> tokens;
-
-  [[nodiscard]] const Token& token(const MaskPlane& plane, int64_t position) const {
-    return tokens[(batch > 1 ? plane.b : 0) * length + position];
+struct PeriodicRule final : MaskRule {
+  PeriodicRule(int64_t period, int64_t width, bool follows_query)
+      : runs{period, width, follows_query, 0} {
+    for (int64_t j = 0; j < kBlock; j += period) runs.multiples |= uint64_t{1} << j;
+    same_for_all_queries = !follows_query;
+    signature = {static_cast<int64_t>(StepKind::Periodic), period, width, int64_t{follows_query}};
   }
+
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    // The keys that a block of queries sees of one run, and the blocks that those can touch.
+    const int64_t reach = runs.width + (runs.follows_query ? kBlock - 1 : 0);
+    const int64_t touched = blocks_along(reach - 1) + 1;
+    const int64_t run_count = (keys + reach) / runs.period + 1;
+    const int64_t kept = blocks_along(queries) * std::min(blocks_along(keys), run_count * touched);
+    return {kept, kept, kept};
+  }
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override { return host_rule(runs); }
+  void append_to(Program& program, c10::Device /*device*/) const override {
+    append(program, {.kind = StepKind::Periodic, .periodic = runs});
+  }
+
+  planning::Periodic runs;
+};
+
+struct GlobalRule final : MaskRule {
+  /// `ascending` has each position once.
+  explicit GlobalRule(const std::vector<int64_t>& ascending)
+      : positions(at::tensor(ascending, at::kLong), /*on_gpu=*/false), size(std::ssize(ascending)) {
+    signature = {static_cast<int64_t>(StepKind::Global), size};
+    signature.insert(signature.end(), ascending.begin(), ascending.end());
+    for (int64_t i = 0; i < size; ++i)
+      key_blocks += int64_t{i == 0 || ascending[i] / kBlock != ascending[i - 1] / kBlock};
+  }
+
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    const int64_t query_blocks = std::min(size, 2 * key_blocks);  // The two grids may be shifted.
+    const int64_t kept =
+        std::min(key_blocks * blocks_along(queries) + query_blocks * blocks_along(keys),
+                 blocks_in_plane(queries, keys));
+    return {kept, kept, kept};
+  }
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
+    return host_rule(planning::Global{positions.on_host().const_data_ptr<int64_t>(), size});
+  }
+  void append_to(Program& program, c10::Device device) const override {
+    append(program, {.kind = StepKind::Global,
+                     .global = {static_cast<const int64_t*>(positions.data_on(device)), size}});
+  }
+
+  RuleTensor positions;
+  int64_t size;
+  int64_t key_blocks = 0;  ///< That hold a position.
+};
+
+struct DocumentsRule final : MaskRule {
+  explicit DocumentsRule(const Tensor& given) : ids(given, at::kLong, /*copy=*/true) {
+    batch = given.dim() == 2 ? given.size(0) : 1;
+  }
+
   void check(int64_t queries, int64_t keys) const override {
-    TORCH_CHECK(keys == length && queries <= keys, "AttentionMask: there are ", length,
-                " document ids for ", queries, " queries and ", keys,
+    TORCH_CHECK(keys == ids.sizes().back() && queries <= keys, "AttentionMask: there are ",
+                ids.sizes().back(), " document ids for ", queries, " queries and ", keys,
                 " keys; expected one for each key, and no more queries than keys");
   }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span queries, Span keys) const override {
-    bool none = true;
-    bool all = true;
-    for (int64_t query = queries.first; query <= queries.last && (none || all); ++query) {
-      const Token& t = token(plane, plane.position(query));
-      none = none && (keys.last < t.extent.first || keys.first > t.extent.last);
-      all = all && t.unbroken && keys.first >= t.extent.first && keys.last <= t.extent.last;
-    }
-    return judge(none, all);
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    const int64_t all = blocks_in_plane(queries, keys);
+    return {all, all, all / kLikelySparseness};
   }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const override {
-    const Token& t = token(plane, plane.position(query));
-    if (t.unbroken) return bit_span(t.extent.first - keys.first, t.extent.last - keys.first);
-    return bits_where(keys, [&](int64_t j) { return token(plane, j).id == t.id; });
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
+    return std::make_unique<HostDocuments>(ids.on_host(), batch);
   }
+  void append_to(Program& program, c10::Device device) const override {
+    append(program, {.kind = StepKind::Documents,
+                     .documents = {static_cast<const int64_t*>(ids.data_on(device)), batch}});
+  }
+
+  RuleTensor ids;
 };
 
-struct Padding final : MaskRule {
-  std::vector<int64_t> lengths;
-
-  [[nodiscard]] int64_t length(const MaskPlane& plane) const {
-    return lengths[batch > 1 ? plane.b : 0];
+struct PaddingRule final : MaskRule {
+  explicit PaddingRule(const Tensor& given) : lengths(given, at::kLong, /*copy=*/true) {
+    batch = given.numel();
+    same_for_all_queries = true;
   }
+
   void check(int64_t /*queries*/, int64_t keys) const override {
-    for (size_t b = 0; b < lengths.size(); ++b) {
-      TORCH_CHECK(lengths[b] >= 0 && lengths[b] <= keys, "AttentionMask: lengths[", b, "] is ",
-                  lengths[b], "; expected 0 to ", keys, ", the number of keys");
+    if (lengths.is_on_gpu()) return;
+    const auto* length = lengths.on_host().const_data_ptr<int64_t>();
+    for (int64_t b = 0; b < batch; ++b) {
+      TORCH_CHECK(length[b] >= 0 && length[b] <= keys, "AttentionMask: lengths[", b, "] is ",
+                  length[b], "; expected 0 to ", keys, ", the number of keys");
     }
   }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span /*queries*/, Span keys) const override {
-    return judge(keys.first >= length(plane), keys.last < length(plane));
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    const int64_t all = blocks_in_plane(queries, keys);
+    return {all, std::min(blocks_along(queries), all), all};
   }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t /*query*/, Span keys) const override {
-    return bit_span(0, length(plane) - 1 - keys.first);
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
+    const Tensor host = lengths.on_host();
+    return host_rule(planning::Padding{host.const_data_ptr<int64_t>(), batch}, host);
   }
+  void append_to(Program& program, c10::Device device) const override {
+    append(program, {.kind = StepKind::Padding,
+                     .padding = {static_cast<const int64_t*>(lengths.data_on(device)), batch}});
+  }
+
+  RuleTensor lengths;
 };
 
-/// A bool array, each of whose entries stands for a square of `size` by `size`.
-struct Array final : MaskRule {
-  at::Tensor keep;
-  const uint8_t* data = nullptr;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t size = 1;
+struct ArrayRule final : MaskRule {
+  ArrayRule(const Tensor& given, int64_t size, bool copy)
+      : keep(given, at::kBool, copy), rows(given.size(2)), columns(given.size(3)), size(size) {
+    batch = given.size(0);
+    heads = given.size(1);
+    same_for_all_queries = rows == 1;
+    array_entries = given.numel();
+  }
 
-  [[nodiscard]] const uint8_t* line(const MaskPlane& plane, int64_t index) const {
-    const int64_t own = (batch > 1 ? plane.b : 0) * heads + (heads > 1 ? plane.h : 0);
-    return data + (own * rows + (rows > 1 ? index : 0)) * columns;
+  [[nodiscard]] planning::Array at_address(const void* data) const {
+    return {static_cast<const uint8_t*>(data), batch, heads, rows, columns, size};
   }
   void check(int64_t queries, int64_t keys) const override {
-    const int64_t down = (queries + size - 1) / size;
-    const int64_t across = (keys + size - 1) / size;
+    const int64_t down = kernels::ceil_div(queries, size);
+    const int64_t across = kernels::ceil_div(keys, size);
     TORCH_CHECK((rows == down || rows == 1) && columns == across, "AttentionMask: the ",
                 size > 1 ? "layout" : "mask", " ends in [", rows, ", ", columns, "]; expected [",
                 down, ", ", across, "] for ", queries, " queries and ", keys, " keys");
   }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span queries, Span keys) const override {
-    if (size < 8) return Cover::Unknown;  // Looking would cost as much as reading the rows.
-    bool none = true;
-    bool all = true;
-    for (int64_t i = queries.first / size; i <= queries.last / size; ++i) {
-      const uint8_t* entries = line(plane, i);
-      for (int64_t j = keys.first / size; j <= keys.last / size && (none || all); ++j)
-        (entries[j] != 0 ? none : all) = false;
-    }
-    return judge(none, all);
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    const int64_t all = blocks_in_plane(queries, keys);
+    return {all, size % kBlock == 0 ? 0 : all, size == 1 ? all : all / kLikelySparseness};
   }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const override {
-    const uint8_t* entries = line(plane, query / size);
-    uint64_t bits = 0;
-    if (size > 1 || keys.last - keys.first < 63) {
-      for (int64_t j = keys.first / size; j <= keys.last / size; ++j) {
-        if (entries[j] != 0)
-          bits |= bit_span(j * size - keys.first, (j + 1) * size - 1 - keys.first);
-      }
-      return bits;
-    }
-    for (int byte = 0; byte < 8; ++byte) {
-      uint64_t eight = 0;
-      std::memcpy(&eight, entries + keys.first + 8 * byte, 8);
-      bits |= (eight * 0x0102040810204080U >> 56) << (8 * byte);  // Gathers each byte's lowest bit.
-    }
-    return bits;
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
+    const Tensor host = keep.on_host();
+    return host_rule(at_address(host.const_data_ptr()), host);
   }
+  void append_to(Program& program, c10::Device device) const override {
+    append(program, {.kind = StepKind::Array, .array = at_address(keep.data_on(device))});
+  }
+
+  RuleTensor keep;
+  int64_t rows;
+  int64_t columns;
+  int64_t size;
 };
 
-struct Combined final : MaskRule {
+struct CombinedRule final : MaskRule {
   Rule a;
   Rule b;
   bool both = false;
 
+  [[nodiscard]] StepKind kind() const { return both ? StepKind::And : StepKind::Or; }
   void check(int64_t queries, int64_t keys) const override {
     a->check(queries, keys);
     b->check(queries, keys);
   }
-  [[nodiscard]] Cover cover(const MaskPlane& plane, Span queries, Span keys) const override {
-    const Cover first = a->cover(plane, queries, keys);
-    if (first == (both ? Cover::Empty : Cover::Full)) return first;
-    const Cover second = b->cover(plane, queries, keys);
-    return both ? std::min(first, second) : std::max(first, second);
+  [[nodiscard]] std::optional<Band> band(int64_t queries, int64_t keys) const override {
+    const std::optional<Band> x = a->band(queries, keys);
+    const std::optional<Band> y = b->band(queries, keys);
+    if (!x || !y) return std::nullopt;
+    const Band shared{std::max(x->low, y->low), std::min(x->high, y->high)};
+    if (shared.low > shared.high) return std::nullopt;
+    return both ? shared : Band{std::min(x->low, y->low), std::max(x->high, y->high)};
   }
-  [[nodiscard]] uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const override {
-    const uint64_t first = a->row(plane, query, keys);
-    const uint64_t second = b->row(plane, query, keys);
-    return both ? first & second : first | second;
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    const BlockCounts x = a->count(queries, keys);
+    const BlockCounts y = b->count(queries, keys);
+    const auto join = [&](int64_t first, int64_t second) {
+      return both ? std::min(first, second)
+                  : std::min(first + second, blocks_in_plane(queries, keys));
+    };
+    const int64_t kept = join(x.kept, y.kept);
+    return {kept, std::min(x.partial + y.partial, kept), join(x.likely, y.likely)};
+  }
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
+    return host_rule(HostPair{a->for_host(), b->for_host(), both});
+  }
+  void append_to(Program& program, c10::Device device) const override {
+    const bool a_first = a->rule_count >= b->rule_count;
+    (a_first ? a : b)->append_to(program, device);
+    (a_first ? b : a)->append_to(program, device);
+    append(program, {.kind = kind(), .window = {}});
+  }
+  void note_capture() const override {
+    MaskRule::note_capture();
+    a->note_capture();
+    b->note_capture();
   }
 };
 
@@ -249,23 +266,21 @@ Rule window_rule(std::optional<int64_t> left, std::optional<int64_t> right, Alig
   TORCH_CHECK(left.value_or(0) >= 0 && right.value_or(0) >= 0, "AttentionMask: a window reaches ",
               std::min(left.value_or(0), right.value_or(0)),
               " keys; expected 0 or more, or no value for no bound");
-  auto rule = std::make_shared<Window>();
-  rule->left = std::min(left.value_or(kFar), kFar);
-  rule->right = std::min(right.value_or(kFar), kFar);
-  rule->top_left = alignment == Alignment::TopLeft;
-  return rule;
+  return std::make_shared<WindowRule>(planning::Window{std::min(left.value_or(kFar), kFar),
+                                                       std::min(right.value_or(kFar), kFar),
+                                                       alignment == Alignment::TopLeft});
 }
 
 Rule dilated_rule(int64_t step) {
   check_count("step", step);
-  return std::make_shared<Periodic>(step, 1, true);
+  return std::make_shared<PeriodicRule>(step, 1, true);
 }
 
 Rule strided_rule(int64_t stride, int64_t width) {
   check_count("stride", stride);
   TORCH_CHECK(width >= 1 && width <= stride, "AttentionMask: width is ", width,
               "; expected 1 to the stride, ", stride);
-  return std::make_shared<Periodic>(stride, width, false);
+  return std::make_shared<PeriodicRule>(stride, width, false);
 }
 
 Rule global_rule(std::vector<int64_t> positions) {
@@ -273,43 +288,24 @@ Rule global_rule(std::vector<int64_t> positions) {
   TORCH_CHECK(positions.empty() || positions[0] >= 0, "AttentionMask: a global token is at ",
               positions[0], "; expected 0 or more");
   positions.erase(std::ranges::unique(positions).begin(), positions.end());
-  auto rule = std::make_shared<Global>();
-  rule->positions = std::move(positions);
-  return rule;
+  return std::make_shared<GlobalRule>(positions);
 }
 
-Rule documents_rule(const at::Tensor& ids) {
-  const at::Tensor host = host_integers("ids", ids);
-  TORCH_CHECK(host.dim() == 1 || host.dim() == 2, "AttentionMask: ids has shape ", host.sizes(),
+Rule documents_rule(const Tensor& ids) {
+  check_integers("ids", ids);
+  TORCH_CHECK(ids.dim() == 1 || ids.dim() == 2, "AttentionMask: ids has shape ", ids.sizes(),
               "; expected [Lk] or [B, Lk]");
-  auto rule = std::make_shared<Documents>();
-  rule->batch = host.dim() == 2 ? host.size(0) : 1;
-  rule->length = host.size(-1);
-  for (int64_t b = 0; b < rule->batch; ++b) {
-    const int64_t* id = host.const_data_ptr<int64_t>() + b * rule->length;
-    std::unordered_map<int64_t, Documents::Token> known;
-    for (int64_t j = 0; j < rule->length; ++j) {
-      Documents::Token& token =
-          known.try_emplace(id[j], Documents::Token{id[j], {j, j}, true}).first->second;
-      token.unbroken = token.unbroken && j <= token.extent.last + 1;
-      token.extent.last = j;
-    }
-    for (int64_t j = 0; j < rule->length; ++j) rule->tokens.push_back(known.at(id[j]));
-  }
-  return rule;
+  return std::make_shared<DocumentsRule>(ids);
 }
 
-Rule padding_rule(const at::Tensor& lengths) {
-  const at::Tensor host = host_integers("lengths", lengths);
-  TORCH_CHECK(host.dim() == 1, "AttentionMask: lengths has shape ", host.sizes(), "; expected [B]");
-  auto rule = std::make_shared<Padding>();
-  rule->batch = host.numel();
-  rule->lengths.assign(host.const_data_ptr<int64_t>(),
-                       host.const_data_ptr<int64_t>() + host.numel());
-  return rule;
+Rule padding_rule(const Tensor& lengths) {
+  check_integers("lengths", lengths);
+  TORCH_CHECK(lengths.dim() == 1, "AttentionMask: lengths has shape ", lengths.sizes(),
+              "; expected [B]");
+  return std::make_shared<PaddingRule>(lengths);
 }
 
-Rule array_rule(const at::Tensor& keep, int64_t size, bool copy) {
+Rule array_rule(const Tensor& keep, int64_t size, bool copy) {
   check_count("size", size);
   TORCH_CHECK(keep.defined() && keep.layout() == at::kStrided,
               "AttentionMask: expected a dense bool tensor");
@@ -321,20 +317,12 @@ Rule array_rule(const at::Tensor& keep, int64_t size, bool copy) {
               keep.dim() == 3
                   ? ": mask.unsqueeze(1) for one per sample, or mask.unsqueeze(0) for one per head"
                   : "");
-  at::Tensor array = keep.dim() == 2 ? keep.unsqueeze(0).unsqueeze(0) : keep;
+  Tensor array = keep.dim() == 2 ? keep.unsqueeze(0).unsqueeze(0) : keep;
   for (int64_t dim = 0; dim < 3; ++dim) {
     if (array.stride(dim) == 0 && array.size(dim) > 1)
       array = array.narrow(dim, 0, 1);  // It was expanded.
   }
-  auto rule = std::make_shared<Array>();
-  rule->keep = copy ? host_copy(array, at::kBool) : array.cpu().contiguous();
-  rule->data = static_cast<const uint8_t*>(rule->keep.const_data_ptr());
-  rule->batch = array.size(0);
-  rule->heads = array.size(1);
-  rule->rows = array.size(2);
-  rule->columns = array.size(3);
-  rule->size = size;
-  return rule;
+  return std::make_shared<ArrayRule>(array, size, copy);
 }
 
 Rule combined_rule(Rule a, Rule b, bool both) {
@@ -343,12 +331,20 @@ Rule combined_rule(Rule a, Rule b, bool both) {
                 y, ' ', what);
     return x == 1 ? y : x;
   };
-  auto rule = std::make_shared<Combined>();
+  auto rule = std::make_shared<CombinedRule>();
+  rule->both = both;
   rule->batch = common("samples", a->batch, b->batch);
   rule->heads = common("heads", a->heads, b->heads);
+  rule->same_for_all_queries = a->same_for_all_queries && b->same_for_all_queries;
+  rule->rule_count = a->rule_count + b->rule_count;
+  rule->array_entries = a->array_entries + b->array_entries;
+  if (!a->signature.empty() && !b->signature.empty()) {
+    rule->signature = {static_cast<int64_t>(rule->kind())};
+    for (const Rule& side : {a, b})
+      rule->signature.insert(rule->signature.end(), side->signature.begin(), side->signature.end());
+  }
   rule->a = std::move(a);
   rule->b = std::move(b);
-  rule->both = both;
   return rule;
 }
 

@@ -1,29 +1,45 @@
-// The rules behind an AttentionMask. Each can judge a whole rectangle, so that planning looks at
-// single entries only along the edges of what is kept.
+// The rules behind an AttentionMask: what the host knows of each without reading its tensors, and
+// its forms for the two planners. kernels/attention/mask_rules.hpp says what each one keeps.
 #pragma once
 
 #include <hearth/ops/attention_mask.hpp>
 
+#include <atomic>
+
+#include "attention/plan_params.hpp"
+
 namespace hearth::detail {
 
-/// One plane of a mask at given lengths.
-struct MaskPlane {
-  int64_t queries;
-  int64_t keys;
-  int64_t b = 0;
-  int64_t h = 0;
+using kernels::planning::bit_span;
+using kernels::planning::Cover;
+using kernels::planning::MaskPlane;
+using kernels::planning::Span;
 
-  [[nodiscard]] int64_t position(int64_t query) const { return query + keys - queries; }
+/// Query i sees the keys from `i + low` to `i + high`. Both lie from -queries to keys, in order.
+struct Band {
+  int64_t low;
+  int64_t high;
 };
 
-/// `first` to `last`, both included.
-struct Span {
-  int64_t first;
-  int64_t last;
+/// Blocks in one plane of a mask.
+struct BlockCounts {
+  int64_t kept;     ///< At most this many are not empty.
+  int64_t partial;  ///< At most this many of those are not full either.
+  int64_t likely;   ///< A guess at how many are not empty.
 };
 
-/// In this order, so that & takes the smaller and | the larger.
-enum class Cover : uint8_t { Empty, Unknown, Full };
+inline int64_t blocks_in_plane(int64_t queries, int64_t keys) {
+  constexpr int64_t kSide = kernels::attention::kBlock;
+  return kernels::ceil_div(queries, kSide) * kernels::ceil_div(keys, kSide);
+}
+
+/// A rule whose tensors the host can read.
+class HostRule {
+ public:
+  virtual ~HostRule() = default;
+  [[nodiscard]] virtual Cover cover(const MaskPlane& plane, Span queries, Span keys) const = 0;
+  [[nodiscard]] virtual uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const = 0;
+};
 
 class MaskRule {
  public:
@@ -31,24 +47,37 @@ class MaskRule {
 
   /// Throws if the rule does not fit these lengths.
   virtual void check(int64_t /*queries*/, int64_t /*keys*/) const {}
-  /// Unknown is always a right answer.
-  [[nodiscard]] virtual Cover cover(const MaskPlane& plane, Span queries, Span keys) const = 0;
-  /// Bit i tells whether `query` sees key `keys.first + i`. There are at most 64, and the bits past
-  /// them may be anything.
-  [[nodiscard]] virtual uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const = 0;
+  /// The band that this is, if its form shows that it is one.
+  [[nodiscard]] virtual std::optional<Band> band(int64_t /*queries*/, int64_t /*keys*/) const {
+    return std::nullopt;
+  }
+  [[nodiscard]] virtual BlockCounts count(int64_t queries, int64_t keys) const = 0;
+
+  /// This waits once for each tensor that is on a GPU. The result must not outlive the rule.
+  [[nodiscard]] virtual std::unique_ptr<HostRule> for_host() const = 0;
+  /// Appends the rule's steps, which the current stream of `device` may run.
+  virtual void append_to(kernels::planning::Program& program, c10::Device device) const = 0;
+  /// Notes that a captured graph may replay with memory of this rule or of its plans.
+  virtual void note_capture() const { captured = true; }
 
   int64_t batch = 1;  ///< 1 where the rule is the same for all.
   int64_t heads = 1;
+  bool same_for_all_queries = false;
+  int64_t rule_count = 1;
+  int64_t array_entries = 0;  ///< In all of its bool tensors.
+  /// Equal for equal rules. It is empty if the rule holds a tensor of the caller's.
+  std::vector<int64_t> signature;
+  mutable std::atomic<bool> captured = false;
 };
 
 using Rule = std::shared_ptr<const MaskRule>;
 
-/// The bits from `first` to `last`, as far as they lie in a word.
-inline uint64_t bit_span(int64_t first, int64_t last) {
-  if (first > last || first > 63 || last < 0) return 0;
-  return (~uint64_t{0} << std::max<int64_t>(first, 0)) &
-         (~uint64_t{0} >> (63 - std::min<int64_t>(last, 63)));
-}
+struct MaskAccess {
+  static const MaskRule& rule(const AttentionMask& mask);
+  /// A plan without spare room. The host makes it, and so waits for the mask's tensors.
+  static std::vector<at::Tensor> exact_plan(const AttentionMask& mask, int64_t queries,
+                                            int64_t keys, c10::Device device);
+};
 
 // These validate their arguments. attention_mask.hpp says what each one keeps.
 Rule window_rule(std::optional<int64_t> left, std::optional<int64_t> right, Alignment alignment);
