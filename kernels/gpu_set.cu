@@ -4,7 +4,7 @@
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
-void probe_tile(DType dtype, const void* operands, float* out, void* stream);
+void probe_tile(DType dtype, bool tf32, const void* operands, float* out, void* stream);
 const kernels::gat::Kernels& gat_kernels();
 const kernels::attention::Kernels& attention_kernels();
 const kernels::ffn::Kernels& ffn_kernels();

@@ -24,7 +24,8 @@ struct KernelSet {
   // On a GPU alone.
   bool (*is_capturing)(void* stream) = nullptr;
   /// `out` = (a bᵀ) c through the tile product, for `operands` = [a, b, c], all 16 x 16.
-  void (*probe_tile)(DType dtype, const void* operands, float* out, void* stream) = nullptr;
+  void (*probe_tile)(DType dtype, bool tf32, const void* operands, float* out,
+                     void* stream) = nullptr;
   const planning::Kernels* planning = nullptr;
 };
 

@@ -1,198 +1,311 @@
-// Backward on the GPU, without atomics: one launch with the queries resident makes dq, and one with
-// the keys resident makes dk and dv. Both are the same code, with the sides exchanged.
+// Backward on the GPU, without atomics: one launch whose blocks own queries makes dq, and one whose
+// blocks own keys makes dk and dv. Both are the same code, with the sides exchanged.
 #pragma once
 
 #include "attention/gpu_block.cuh"
 
-namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace hearth::kernels::gpu::HEARTH_GPU::attention {
 
 /// What an entry needs of its query.
-struct alignas(16) QueryRecord {
+struct QueryRecord {
   float top;
-  float scale;
+  float log2_normalizer;
   float delta;
   uint32_t dropout_key;
 };
 
-/// Fills the scratch memory with the records, with a lane group for each query.
-template <class T>
-struct WriteQueryRecords : FlatKernel {
-  static constexpr int kGroup = 16;
+/// The values of scratch memory in a record.
+inline constexpr int kRecord = 4;
 
-  attention::Problem p;
-  attention::Backward g;
+HEARTH_DEVICE QueryRecord load_record(const void* from) {
+  return bit_cast<QueryRecord>(load_words<kRecord>(from));
+}
+
+/// Fills the scratch memory with the records, with a lane group for each query.
+template <class S>
+struct BackwardRecords : FlatKernel {
+  static constexpr int kGroup = 8;
+  static constexpr int kPack = kPackSize<S>;
+
+  Problem p;
+  Backward g;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const LaneGroup group{kGroup};
-    const int64_t index = thread_in(block) / kGroup;
-    const int64_t b = index / p.queries / p.heads;
+    const int64_t query = thread_in(block) / kGroup;
+    int64_t b = query;
+    const int position = take(b, static_cast<int>(p.queries));
+    const int head = take(b, static_cast<int>(p.heads));
     if (b >= p.batch) return;
-    const T* out = g.out.row<T>(b, index / p.queries % p.heads, index % p.queries);
-    const T* grad = g.grad_out.row<T>(b, index / p.queries % p.heads, index % p.queries);
+    const S* out = g.out.row<S>(b, head, position);
+    const S* grad = g.grad_out.row<S>(b, head, position);
     float delta = 0;
-    for (int d = group.rank(); d < p.width; d += kGroup)
-      delta += to_float(out[d]) * to_float(grad[d]);
+    for (int d = group.rank() * kPack; d < p.width; d += kGroup * kPack)
+      delta += dot(load_floats<kPack>(out + d), load_floats<kPack>(grad + d));
     delta = group.sum(delta);
     if (group.rank() != 0) return;
-    const auto stats = load_pack<2>(static_cast<const float*>(g.stats) + 2 * index);
-    static_cast<QueryRecord*>(g.scratch)[index] = {stats[0], stats[1], delta,
-                                                   DropoutMask(p.dropout).row_key(index)};
+    const auto stats = load_pack<2>(static_cast<const float*>(g.stats) + 2 * query);
+    const QueryRecord record{stats[0], log2f(stats[1]), delta,
+                             DropoutMask(p.dropout).row_key(query)};
+    store_pack(static_cast<uint32_t*>(g.scratch) + query * kRecord,
+               bit_cast<Words<kRecord>>(record));
   }
 };
 
-/// Wide float32 rows fill shared memory, so fewer of them are resident.
-template <class T, int Width>
-inline constexpr int kBackwardResident = sizeof(T) * Width > 256 ? kBlock / 2 : kBlock;
+/// Keeps a row's ds within half precision's normal range, for a unit that flushes subnormals. The
+/// size of ds follows the loss's, so the factor is a power of two that falls as larger values come.
+struct GradientLift {
+  static constexpr float kLimit = 32768;
+  static constexpr uint32_t kExponentBits = 0x7f800000;
+
+  float factor = 0x1p60F;
+
+  [[nodiscard]] HEARTH_DEVICE bool overflows(float largest) const {
+    return largest * factor > kLimit;
+  }
+
+  /// Leaves room for values 4 to 8 times `largest`. Returns the factor for what is summed so far.
+  HEARTH_DEVICE float lower_for(float largest) {
+    if (!overflows(largest)) return 1;
+    const float before = factor;
+    factor = kLimit / 8 / bit_cast<float>(bit_cast<uint32_t>(largest) & kExponentBits);
+    return factor / before;
+  }
+};
 
 template <class T, int Width, bool ForKeys>
-struct Differentiate : AttentionBlock<T, Width, kBackwardResident<T, Width>, kTile> {
-  static constexpr int kResident = kBackwardResident<T, Width>;
-  using Block = AttentionBlock<T, Width, kResident, kTile>;
+struct BackwardPass
+    : Tiling<T, Width, ForKeys ? AttentionPass::KeyGradients : AttentionPass::QueryGradients> {
+  using Base =
+      Tiling<T, Width, ForKeys ? AttentionPass::KeyGradients : AttentionPass::QueryGradients>;
+  using S = Stored<T>;
   using Tiles = Tile<T>;
-  using Sum = typename Tiles::Sum;
+  using Scores = typename Base::Scores;
+  using Totals = typename Base::Totals;
+  using Shared = typename Base::Shared;
+  using Resident = typename Base::Resident;
+  using Rows = OwnRows<false>;
+  static constexpr int kStep = Base::kStep;
+  static constexpr int kStride = Base::kStride;
+  static constexpr int kBuffers = staging_buffers(kArchitecture);
 
-  /// Each side is a pair: q and grad_out, or k and v.
-  struct Shared {
-    typename Block::ResidentRows own[2];
-    typename Block::StreamedRows other[2];
-    QueryRecord records[ForKeys ? kTile : kResident];
+  static constexpr bool kRoundsToHalf = std::is_same_v<T, Half> && !Tiles::kPlain;
+  /// Lifts p clear of half precision's subnormals.
+  static constexpr float kWeightLift = kRoundsToHalf ? 16384 : 1;
+  static constexpr bool kLiftsGradients = kRoundsToHalf && kAbilities.flushes_half;
+
+  struct State {
+    Totals scores{};  ///< dq or dk
+    Totals values{};  ///< dv
+    GradientLift lifts[Scores::kRows];
+    QueryRecord records[Scores::kRows];  ///< Where the block owns queries.
   };
 
-  /// Lifts p clear of half precision's subnormals, which some matrix units flush to zero.
-  static constexpr float kLift = std::is_same_v<T, Half> ? 16384 : 1;
+  /// Copies the streamed pair: k and v, or q and grad_out. A streamed query's record goes to the
+  /// spare bytes behind its row of q.
+  struct Stream {
+    const View& first_view;
+    const View& second_view;
+    const S* first;
+    const S* second;
+    const S* records;
+    typename Base::template Copy<kStep> first_copy;
+    typename Base::template Copy<kStep> second_copy;
+    typename Base::template Copy<kStep, kPackSize<S>> record_copy;
 
-  /// dq or dk, and then dv.
-  using Totals = Sum[2][Block::kWidthTiles];
+    HEARTH_DEVICE void begin(S* to, const Visit& visit, int width) {
+      Base::begin(first_copy, to, first, first_view, visit, width);
+      Base::begin(second_copy, to + kStep * kStride, second, second_view, visit, width);
+      if constexpr (ForKeys) {
+        record_copy.begin(to + Width, records + int64_t{visit.first} * kPackSize<S>, kPackSize<S>,
+                          visit.rows, kPackSize<S>);
+      }
+      first_copy.commit();
+    }
 
-  /// One block of the mask. `h` is the queries' head.
-  struct Visit {
-    int64_t b;
-    int64_t h;
-    int64_t own_first;
-    int64_t other_first;
-    int64_t entry;
-    int pattern;
+    HEARTH_DEVICE void receive_all() const {
+      if constexpr (ForKeys) {
+        receive(first_copy, second_copy, record_copy);
+      } else {
+        receive(first_copy, second_copy);
+      }
+    }
   };
 
-  attention::Problem p;
-  attention::Backward g;
-
-  HEARTH_INLINE static int64_t blocks_per_head(const attention::Problem& p) {
-    return ceil_div<int64_t>(ForKeys ? p.keys : p.queries, kResident);
-  }
+  Problem p;
+  Backward g;
+  Factors factors;
+  int slices;
+  int row_blocks;
 
   HEARTH_DEVICE void operator()(int64_t index, Shared& shared) const {
-    const int64_t heads = ForKeys ? p.key_heads : p.heads;
-    const int64_t first = index % blocks_per_head(p) * kResident;
-    const int64_t head = index / blocks_per_head(p) % heads;
-    const int64_t b = index / blocks_per_head(p) / heads;
-    stage<ForKeys>(shared.own, shared.records, b, head, first);
-    if constexpr (ForKeys && Tiles::kPlain && Width * kTile / kWave > 32) {
-      // Plain FMA needs more registers for its operands, which leaves room for one total at a time.
-      sweep<true, false>(b, head, first, shared);
-      sweep<false, true>(b, head, first, shared);
+    if constexpr (kRunsHere<T>) run(index, shared);
+  }
+
+  HEARTH_DEVICE void run(int64_t index, Shared& shared) const {
+    const int column = Base::kColumns < Width ? take(index, slices) * Base::kColumns : 0;
+    // The blocks that are longest under a causal mask go first.
+    const int block = take(index, row_blocks);
+    const int first = (ForKeys ? block : row_blocks - 1 - block) * Base::kRows;
+    const int head = take(index, static_cast<int>(ForKeys ? p.key_heads : p.heads));
+    const Rows own{index, head, first + Base::wave_row(),
+                   static_cast<int>(ForKeys ? p.keys : p.queries)};
+    S* home = shared.row(2 * kBuffers * kStep);
+    const Resident pair[2] = {{p, ForKeys ? p.k : p.q, own, home},
+                              {p, ForKeys ? p.v : g.grad_out, own,
+                               home + (Base::kHome == Home::Shared ? Base::kRows * kStride : 0)}};
+    State state;
+    const int group = static_cast<int>(p.heads) / static_cast<int>(p.key_heads);
+    if constexpr (ForKeys) {
+      for (int h = head * group; h < (head + 1) * group; ++h)
+        sweep({own.b, h, own.first, own.count}, h, first, column, pair, shared, state);
     } else {
-      sweep<true, ForKeys>(b, head, first, shared);
-    }
-  }
-
-  /// Streams all listed rows past, for dq or dk (`Scores`) and for dv (`Values`).
-  template <bool Scores, bool Values>
-  HEARTH_DEVICE void sweep(int64_t b, int64_t head, int64_t first, Shared& shared) const {
-    Totals totals = {};
-    const attention::BlockLists& lists = ForKeys ? p.plan.by_key : p.plan.by_query;
-    const int64_t group = ForKeys ? p.group() : 1;
-    for (int64_t h = head * group; h < (head + 1) * group; ++h) {
-      const int64_t list = ForKeys ? p.plan.plane(b, h) * p.key_blocks() + first / kBlock
-                                   : p.plan.query_list(b, h, first / kBlock);
-      for (int64_t entry = lists.offsets[list]; entry < lists.offsets[list + 1]; ++entry) {
-        Visit visit{
-            b, h, first, int64_t{lists.blocks[entry]} * kBlock, entry, lists.patterns[entry]};
-        const int64_t end = ForKeys ? min(visit.other_first + p.plan.repeats * kBlock, p.queries)
-                                    : min(visit.other_first + kBlock, p.keys);
-        for (; visit.other_first < end; visit.other_first += kTile)
-          step<Scores, Values>(visit, shared, totals);
-      }
-    }
-
-    HEARTH_UNROLL
-    for (int r = 0; r < Tiles::kRows; ++r) {
-      const int64_t row = first + Block::own_row(r);
-      if (row >= (ForKeys ? p.keys : p.queries)) continue;
-      if constexpr (Scores)
-        Block::write_row(p, (ForKeys ? g.grad_k : g.grad_q).template row<T>(b, head, row),
-                         totals[0], r, static_cast<float>(p.scale));
-      if constexpr (Values)
-        Block::write_row(p, g.grad_v.row<T>(b, head, row), totals[1], r,
-                         static_cast<float>(p.dropout.scale) / kLift);
-    }
-  }
-
-  template <bool Keys, class Rows, int Records>
-  HEARTH_DEVICE void stage(Rows (&pair)[2], QueryRecord (&records)[Records], int64_t b,
-                           int64_t head, int64_t first) const {
-    Block::stage(pair[0], p, Keys ? p.k : p.q, b, head, first, Keys ? p.keys : p.queries);
-    Block::stage(pair[1], p, Keys ? p.v : g.grad_out, b, head, first, Keys ? p.keys : p.queries);
-    const int i = thread_index();
-    if (!Keys && i < Records && first + i < p.queries) {
-      records[i] = static_cast<const QueryRecord*>(g.scratch)[p.query_index(b, head, first + i)];
-    }
-  }
-
-  template <bool Scores, bool Values>
-  HEARTH_DEVICE void step(const Visit& visit, Shared& shared, Totals& totals) const {
-    barrier();
-    stage<!ForKeys>(shared.other, shared.records, visit.b, ForKeys ? visit.h : visit.h / p.group(),
-                    visit.other_first);
-    barrier();
-    Sum scores[1];
-    Sum products[1] = {};
-    Block::dot_rows(p, shared.own[0], shared.other[0], scores);
-    if constexpr (Scores) Block::dot_rows(p, shared.own[1], shared.other[1], products);
-    score_gradients(visit, shared, scores[0], products[0]);
-    if constexpr (Scores) Block::add_rows(p, products, shared.other[0], totals[0]);
-    if constexpr (Values) Block::add_rows(p, scores, shared.other[1], totals[1]);
-  }
-
-  /// Turns `scores` into p where dropout keeps it, and `products` <g, v> into ds.
-  HEARTH_DEVICE void score_gradients(const Visit& visit, const Shared& shared, Sum& scores,
-                                     Sum& products) const {
-    const float* bias = bias_of(p, visit.b, visit.h);
-    const DropoutMask mask(p.dropout);
-    const float scale = static_cast<float>(p.scale);
-    const float keep_scale = static_cast<float>(p.dropout.scale);
-    HEARTH_UNROLL
-    for (int r = 0; r < Tiles::kRows; ++r) {
-      const int64_t row = visit.own_first + Block::own_row(r);
-      const auto visible = static_cast<uint32_t>(
-          visible_bits(p, visit.pattern, ForKeys ? 1 : 0, row, visit.other_first));
       HEARTH_UNROLL
-      for (int c = 0; c < Tiles::kColumns; ++c) {
-        const int column = Tiles::column(c);
-        float kept = 0;
-        float ds = 0;
-        if ((visible >> column & 1) != 0) {
-          const int64_t query = ForKeys ? visit.other_first + column : row;
-          const int64_t key = ForKeys ? row : visit.other_first + column;
-          const QueryRecord record = shared.records[ForKeys ? column : Block::own_row(r)];
-          const float weight =
-              fast_exp(score_of(p, scale, scores(r, c), bias, query, key) - record.top) *
-              record.scale;
-          kept = p.dropout.seed == nullptr || mask.keeps(record.dropout_key ^ mask.column_key(key))
-                     ? weight
-                     : 0;
-          ds = kept * keep_scale * products(r, c) - weight * record.delta;
-          if (!ForKeys && g.grad_scores != nullptr) {
-            const int64_t block = p.score_block(visit.b, visit.h, query / kBlock, visit.entry);
-            static_cast<float*>(
-                g.grad_scores)[(block * kBlock + query % kBlock) * kBlock + key % kBlock] = ds;
-          }
+      for (int r = 0; r < Scores::kRows; ++r)
+        state.records[r] = load_record(record_of(own.b, head, own.place(p, Scores::row(r)).index));
+      sweep(own, head / group, first, column, pair, shared, state);
+    }
+    write(state, own, column);
+  }
+
+  [[nodiscard]] HEARTH_DEVICE const S* record_of(int64_t b, int head, int query) const {
+    return static_cast<const S*>(g.scratch) + p.query_index(b, head, query) * kPackSize<S>;
+  }
+
+  /// Streams the listed rows of one head past. `own.head` is the queries' head, as for the bias.
+  HEARTH_DEVICE void sweep(const Rows& own, int streamed_head, int first, int column,
+                           const Resident (&pair)[2], Shared& shared, State& state) const {
+    const BlockLists& lists = ForKeys ? p.plan.by_key : p.plan.by_query;
+    const auto ranges = Base::ranges(lists, first / kBlock, own.count, [&](int block) {
+      return ForKeys ? p.plan.plane(own.b, own.head) * p.key_blocks() + block
+                     : p.plan.query_list(own.b, own.head, block);
+    });
+    Walk<Base::kLists, kStep, false> walk(
+        lists, ranges, ForKeys ? static_cast<int>(p.plan.repeats) * kBlock : kBlock,
+        static_cast<int>(ForKeys ? p.queries : p.keys));
+    const View& first_view = ForKeys ? p.q : p.k;
+    const View& second_view = ForKeys ? g.grad_out : p.v;
+    Stream stream{first_view,
+                  second_view,
+                  first_view.row<S>(own.b, streamed_head, 0),
+                  second_view.row<S>(own.b, streamed_head, 0),
+                  record_of(own.b, own.head, 0),
+                  {},
+                  {},
+                  {}};
+    const int width = static_cast<int>(p.width);
+    int buffer = 0;
+    Visit next = walk.next();
+    stream.begin(shared.row(0), next, width);
+    stream.receive_all();
+    while (next.rows > 0) {
+      const Visit visit = next;
+      const S* streamed = shared.row(buffer);
+      if constexpr (kBuffers > 1) buffer ^= 2 * kStep;
+      next = walk.next();
+      stream.begin(shared.row(buffer), next, width);
+      if (visit.pattern != kUnlisted && own.first < own.count)
+        step(own, visit, column, pair, streamed, state);
+      stream.receive_all();
+    }
+  }
+
+  HEARTH_DEVICE void step(const Rows& own, const Visit& visit, int column,
+                          const Resident (&pair)[2], const S* streamed, State& state) const {
+    const S* second = streamed + kStep * kStride;
+    const auto record = [&](int r, int c) {
+      if constexpr (ForKeys) return load_record(streamed + Scores::column(c) * kStride + Width);
+      return state.records[r];
+    };
+    Scores weights = pair[0].dots(streamed);
+    Scores gradients = pair[1].dots(second);
+    Base::finish_scores(weights, p, factors.scale, own, visit);
+    if (p.dropout.seed == nullptr) {
+      differentiate<false>(weights, gradients, own, visit, record);
+    } else {
+      differentiate<true>(weights, gradients, own, visit, record);
+    }
+    const int used = static_cast<int>(p.width) - column;
+    if constexpr (ForKeys) {
+      state.values.add_weighted(weights, second + column, kStride, used);
+    } else if (g.grad_scores != nullptr && column == 0) {
+      write_gradients(gradients, own, visit);
+    }
+    if constexpr (kLiftsGradients) lift(gradients, state);
+    state.scores.add_weighted(gradients, streamed + column, kStride, used);
+  }
+
+  /// Turns scores into p where dropout keeps it, and <g, v> into ds.
+  template <bool Dropout, class Record>
+  HEARTH_DEVICE void differentiate(Scores& weights, Scores& gradients, const Rows& own,
+                                   const Visit& visit, const Record& record_at) const {
+    const DropoutMask mask(Dropout ? p.dropout : DropoutRate{});
+    const int own_first = Dropout ? pinned(own.first) : 0;
+    HEARTH_UNROLL
+    for (int c = 0; c < Scores::kColumns; ++c) {
+      QueryRecord record{};
+      HEARTH_UNROLL
+      for (int r = 0; r < Scores::kRows; ++r) {
+        if (!ForKeys || r == 0) record = record_at(r, c);
+        const float weight = fast_exp2(
+            __builtin_fmaf(weights(r, c) - record.top, factors.to_log2, record.log2_normalizer));
+        float kept = weight;
+        float product = gradients(r, c);
+        if constexpr (Dropout) {
+          const int key = ForKeys ? own_first + Scores::row(r) : visit.first + Scores::column(c);
+          const bool keeps = mask.keeps(record.dropout_key ^ mask.column_key(key));
+          kept = keeps ? weight : 0;
+          product = keeps ? product * factors.dropout_scale : 0;
         }
-        scores(r, c) = kept * kLift;
-        products(r, c) = ds;
+        weights(r, c) = kept * kWeightLift;
+        gradients(r, c) = weight * (product - record.delta);
       }
+    }
+  }
+
+  HEARTH_DEVICE static void lift(Scores& gradients, State& state) {
+    HEARTH_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      float largest = 0;
+      HEARTH_UNROLL
+      for (int c = 0; c < Scores::kColumns; ++c) largest = fmaxf(largest, fabsf(gradients(r, c)));
+      if (any_lane(state.lifts[r].overflows(largest)))
+        state.scores.scale_row(r, state.lifts[r].lower_for(Tiles::row_max(largest)));
+      gradients.scale_row(r, state.lifts[r].factor);
+    }
+  }
+
+  /// For the gradient of the bias.
+  HEARTH_DEVICE void write_gradients(Scores& gradients, const Rows& own, const Visit& visit) const {
+    HEARTH_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const Place place = own.place(p, Scores::row(r));
+      const int64_t block = p.score_block(own.b, own.head, place.index / kBlock, visit.entry);
+      float* row = static_cast<float*>(g.grad_scores) +
+                   (block * kBlock + place.index % kBlock) * kBlock + visit.first % kBlock;
+      HEARTH_UNROLL
+      for (int n = 0; n < kStep / kTile * Tiles::kSumRuns; ++n) {
+        const int tile = n / Tiles::kSumRuns;
+        const auto run = gradients.dot_run(r, tile, n % Tiles::kSumRuns);
+        if (place.inside) store_pack(row + run.column, run.values);
+      }
+    }
+  }
+
+  HEARTH_DEVICE void write(const State& state, const Rows& own, int column) const {
+    HEARTH_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const Place place = own.place(p, Scores::row(r));
+      const int used = place.inside ? static_cast<int>(p.width) - column : 0;
+      const auto row = [&](const View& view) {
+        return view.row<S>(own.b, own.head, place.index) + column;
+      };
+      state.scores.store_weighted(r, row(ForKeys ? g.grad_k : g.grad_q), used,
+                                  factors.scale / (kLiftsGradients ? state.lifts[r].factor : 1));
+      if constexpr (ForKeys)
+        state.values.store_weighted(r, row(g.grad_v), used, factors.dropout_scale / kWeightLift);
     }
   }
 };
 
-}  // namespace hearth::kernels::gpu::HEARTH_GPU
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::attention

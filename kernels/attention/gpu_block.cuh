@@ -1,106 +1,266 @@
-// What the GPU kernels share. A thread block keeps some rows of one side resident in shared memory,
-// 16 for each wave, and streams the listed rows of the other side past them. Scores stay in the
-// tile product's registers, as [resident row][streamed row].
+// What the GPU kernels share. A thread block owns some rows of one side, and streams the listed
+// rows of the other side through shared memory. Scores stay in registers, as [own row][streamed
+// row].
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/gpu_walk.cuh"
 #include "platform/gpu/staging.cuh"
+#include "platform/gpu/tile.cuh"
+#include "platform/gpu/tile_shapes.cuh"
 
-namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace hearth::kernels::gpu::HEARTH_GPU::attention {
 
-using attention::kBlock;
+/// Calls `body(T{}, width)` with the narrowest build that holds a head.
+template <class F>
+void with_variant(const Problem& p, const F& body) {
+  if (p.width > kMaxGpuHeadSize)
+    throw std::runtime_error("the head size is too large for the GPU kernel");
+  with_tile_type(p.dtype, p.tf32, [&](auto type) {
+    switch (gpu_head_size(p.width)) {
+      case 64: return body(type, std::integral_constant<int, 64>{});
+      case 128: return body(type, std::integral_constant<int, 128>{});
+      default: return body(type, std::integral_constant<int, kMaxGpuHeadSize>{});
+    }
+  });
+}
 
-/// `Width` bounds the head size. `Resident` and `Step` rows of each side are staged at a time.
-template <class T, int Width, int Resident, int Step>
-struct AttentionBlock {
+/// The score of an entry that the mask drops.
+inline constexpr float kHidden = -__builtin_huge_valf();
+
+/// The problem's factors in float32.
+struct Factors {
+  float scale;
+  /// Turns a score into a power of two. Without a bias the kernels' scores are the bare dot
+  /// products, and this holds the scale.
+  float to_log2;
+  float dropout_scale;
+
+  static Factors of(const Problem& p) {
+    return {static_cast<float>(p.scale),
+            static_cast<float>((p.bias.data != nullptr ? 1 : p.scale) * kLog2E),
+            static_cast<float>(p.dropout.scale)};
+  }
+};
+
+/// The exponential of a difference of the kernels' scores.
+struct ScoreExp {
+  float to_log2;
+  HEARTH_DEVICE float operator()(float x) const { return fast_exp2(x * to_log2); }
+};
+
+/// A row of a [batch, heads, length, width] array. A row past the end stands in for the last one.
+struct Place {
+  int head;
+  int index;
+  bool inside;
+};
+
+/// The rows that a wave owns. With `Packed` they run on through the queries of the following heads.
+template <bool Packed>
+struct OwnRows {
+  int64_t b;
+  int head;
+  int first;
+  int count;  ///< Of all waves of all blocks.
+
+  [[nodiscard]] HEARTH_DEVICE Place place(const Problem& p, int row) const {
+    const int unclamped = pinned(first) + row;
+    const int index = min(unclamped, count - 1);
+    const int queries = static_cast<int>(p.queries);
+    if constexpr (Packed) return {head + index / queries, index % queries, unclamped < count};
+    return {head, index, unclamped < count};
+  }
+};
+
+/// The sizes of one pass. `Width` bounds the head size.
+template <class T, int Width, AttentionPass Pass>
+struct Tiling {
+  using S = Stored<T>;
   using Tiles = Tile<T>;
-  using Sum = typename Tiles::Sum;
-  using ResidentRows = Staged<T, Resident, Width>;
-  using StreamedRows = Staged<T, Step, Width>;
-  static constexpr int kWidthTiles = Width / kTile;
-  static constexpr int kStepTiles = Step / kTile;
-  static constexpr int kThreads = Resident / kTile * kWave;
+  static constexpr bool kBackward = Pass >= AttentionPass::QueryGradients;
+  static constexpr bool kOwnsKeys = Pass == AttentionPass::KeyGradients;
+  static constexpr int kStride = staged_stride<S>(Width);
 
-  HEARTH_INLINE static constexpr int threads(int wave) { return Resident / kTile * wave; }
-
-  /// This lane's row `r`, counted from the first resident one.
-  HEARTH_DEVICE static int own_row(int r) { return wave_index() * kTile + Tiles::row(r); }
-
-  template <class Rows>
-  HEARTH_DEVICE static void stage(Rows& to, const attention::Problem& p,
-                                  const attention::View& view, int64_t b, int64_t h, int64_t first,
-                                  int64_t length) {
-    to.template load<kThreads>(view.row<T>(b, h, first), view.row_stride, length - first, p.width);
+  HEARTH_INLINE static constexpr AttentionShape shape(Architecture architecture) {
+    return attention_shape<T>(architecture, Pass, Width);
   }
 
-  /// The dot products of this wave's resident rows with the streamed ones.
-  HEARTH_DEVICE static void dot_rows(const attention::Problem& p, const ResidentRows& own,
-                                     const StreamedRows& other, Sum (&dots)[kStepTiles]) {
+  /// Forward owns q, and takes turns at copying k and v. Backward has a pair on each side.
+  HEARTH_INLINE static constexpr int staged_rows(Architecture architecture) {
+    const AttentionShape s = shape(architecture);
+    const int own = s.home == Home::Shared ? s.rows() : 0;
+    return kBackward ? 2 * (own + staging_buffers(architecture) * s.step) : own + 2 * s.step;
+  }
+
+  HEARTH_INLINE static constexpr int shared_bytes(Architecture architecture) {
+    return staged_rows(architecture) * kStride * static_cast<int>(sizeof(S));
+  }
+
+  HEARTH_INLINE static constexpr int threads(int wave) { return kTileWaves * wave; }
+
+  static constexpr int kRowTiles = shape(kArchitecture).row_tiles;
+  static constexpr int kRows = shape(kArchitecture).rows();
+  static constexpr int kStep = shape(kArchitecture).step;
+  static constexpr int kColumns = shape(kArchitecture).columns;
+  static constexpr Home kHome = shape(kArchitecture).home;
+  static constexpr int kLists = kRows / kBlock;
+  static constexpr int kThreads = kTileWaves * kWave;
+  static_assert(!kRunsHere<T> || shared_bytes(kArchitecture) <= kAbilities.shared_bytes);
+
+  /// The streamed tiles, and then the own rows if they live here.
+  struct alignas(16) Shared {
+    S data[staged_rows(kArchitecture) * kStride];
+    HEARTH_DEVICE S* row(int index) { return data + index * kStride; }
+  };
+
+  using Scores = TileGrid<T, kRowTiles, kStep / kTile>;
+  using Totals = TileGrid<T, kRowTiles, kColumns / kTile>;
+  template <int Rows, int Columns = Width>
+  using Copy = TileCopy<S, Rows, Columns, kThreads, kStride>;
+
+  /// This wave's first row, counted from the thread block's.
+  HEARTH_DEVICE static int wave_row() { return wave_uniform(wave_index()) * kRowTiles * kTile; }
+
+  /// The lists of the mask's blocks from `first_block`, with this wave's first. `list_of` numbers
+  /// them.
+  template <class F>
+  HEARTH_DEVICE static Pack<EntryRange, kLists> ranges(const BlockLists& lists, int first_block,
+                                                       int length, const F& list_of) {
+    Pack<EntryRange, kLists> all;
     HEARTH_UNROLL
-    for (int t = 0; t < kStepTiles; ++t) dots[t] = {};
-    for (int d = 0; d < static_cast<int>(p.width); d += kTile) {
-      const auto left = Tiles::load_left(own.at(wave_index() * kTile, d), ResidentRows::kStride);
-      HEARTH_UNROLL
-      for (int t = 0; t < kStepTiles; ++t) {
-        Tiles::multiply(left,
-                        Tiles::load_right_transposed(other.at(t * kTile, d), StreamedRows::kStride),
-                        dots[t]);
+    for (int i = 0; i < kLists; ++i) {
+      const int block = first_block + (wave_row() / kBlock + i) % kLists;
+      all[i] = block * kBlock < length ? EntryRange::of(lists, list_of(block)) : EntryRange{};
+    }
+    return all;
+  }
+
+  /// Begins to copy a visit's rows of `view`, from `column` on.
+  template <class AnyCopy>
+  HEARTH_DEVICE static void begin(AnyCopy& copy, S* to, const S* head, const View& view,
+                                  const Visit& visit, int columns) {
+    const int stride = static_cast<int>(view.row_stride);
+    copy.begin(to, head + int64_t{visit.first} * stride, stride, visit.rows, columns);
+  }
+
+  /// A wave's own rows of one array, as the left side of dot products.
+  class Resident {
+   public:
+    /// Rows in shared memory can be read after the next wait for copies and the barrier behind it.
+    template <bool Packed>
+    HEARTH_DEVICE Resident(const Problem& p, const View& view, const OwnRows<Packed>& own,
+                           S* shared)
+        : width_(static_cast<int>(p.width)) {
+      if constexpr (kHome == Home::Shared) {
+        static_assert(!Packed);
+        const int first = own.first - wave_row();
+        Copy<kRows> copy;
+        begin(copy, shared, view.row<S>(own.b, own.head, 0), view, {first, own.count - first},
+              width_);
+        copy.commit();
+        if constexpr (!kAbilities.async_copies) copy.wait();
+        staged_ = shared + wave_row() * kStride;
+      } else {
+        HEARTH_UNROLL
+        for (int r = 0; r < Scores::kRows; ++r) {
+          const Place place = own.place(p, Scores::row(r));
+          rows_[r] = view.row<S>(own.b, place.head, place.index);
+        }
       }
+      if constexpr (kHome == Home::Registers) {
+        static_assert(!Tiles::kPlain, "its loop over the depth is not unrolled");
+        HEARTH_UNROLL
+        for (int n = 0; n < kRowTiles * kDepths; ++n)
+          held_[n / kDepths][n % kDepths] = fetch(n / kDepths, n % kDepths * Tiles::kDepth);
+      }
+    }
+
+    /// With the `kStep` rows at `streamed`.
+    [[nodiscard]] HEARTH_DEVICE Scores dots(const S* streamed) const {
+      Scores dots{};
+      dots.template add_dots<Width, kHome == Home::Global>(
+          width_, [&](int tile, int d) { return operand(tile, d); },
+          [&](int tile, int d) {
+            return Tiles::load_right(streamed + tile * kTile * kStride + d, kStride);
+          });
+      return dots;
+    }
+
+   private:
+    static constexpr int kDepths = kHome == Home::Registers ? Width / Tiles::kDepth : 1;
+
+    [[nodiscard]] HEARTH_DEVICE typename Tiles::Left fetch(int tile, int d) const {
+      return Tiles::fetch_left(rows_ + tile * Tiles::kRows, d, width_);
+    }
+
+    [[nodiscard]] HEARTH_DEVICE typename Tiles::Left operand(int tile, int d) const {
+      if constexpr (kHome == Home::Shared) {
+        return Tiles::load_left(staged_ + tile * kTile * kStride + d, kStride);
+      } else if constexpr (kHome == Home::Registers) {
+        return held_[tile][d / Tiles::kDepth];
+      } else {
+        return fetch(tile, d);
+      }
+    }
+
+    int width_;
+    const S* staged_;
+    const S* rows_[Scores::kRows];
+    typename Tiles::Left held_[kRowTiles][kDepths];
+  };
+
+  /// Applies the bias and the mask to dot products. A whole block without a bias takes no branch.
+  template <bool Packed>
+  HEARTH_DEVICE static void finish_scores(Scores& scores, const Problem& p, float scale,
+                                          const OwnRows<Packed>& own, const Visit& visit) {
+    if (p.bias.data != nullptr) add_bias(scores, p, scale, own, visit);
+    if (visit.pattern != kFull || visit.rows < kStep) hide(scores, p, own, visit);
+  }
+
+ private:
+  template <bool Packed>
+  HEARTH_DEVICE static void add_bias(Scores& scores, const Problem& p, float scale,
+                                     const OwnRows<Packed>& own, const Visit& visit) {
+    const int64_t own_stride = kOwnsKeys ? p.bias_key_stride : p.bias.row_stride;
+    const int64_t stride = kOwnsKeys ? p.bias.row_stride : p.bias_key_stride;
+    HEARTH_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const Place place = own.place(p, Scores::row(r));
+      const int first = pinned(Scores::column(0));
+      const float* bias =
+          p.bias.row<float>(own.b, place.head, 0) + place.index * own_stride + visit.first * stride;
+      HEARTH_UNROLL
+      for (int c = 0; c < Scores::kColumns; ++c) {
+        const int column = min(first + Scores::column_offset(c), visit.rows - 1);
+        // An explicit FMA, so that backward rounds as forward did.
+        scores(r, c) = __builtin_fmaf(scores(r, c), scale, bias[column * stride]);
+      }
+      schedule_apart();
     }
   }
 
-  /// Adds the streamed rows, weighted, to each resident row's total.
-  HEARTH_DEVICE static void add_rows(const attention::Problem& p, const Sum (&weights)[kStepTiles],
-                                     const StreamedRows& other, Sum (&totals)[kWidthTiles]) {
+  template <bool Packed>
+  HEARTH_DEVICE static void hide(Scores& scores, const Problem& p, const OwnRows<Packed>& own,
+                                 const Visit& visit) {
+    const uint64_t inside = visit.rows < kBlock ? (uint64_t{1} << visit.rows) - 1 : ~uint64_t{0};
     HEARTH_UNROLL
-    for (int t = 0; t < kStepTiles; ++t) {
-      const auto left = Tiles::to_left(weights[t]);
-      HEARTH_UNROLL
-      for (int d = 0; d < kWidthTiles; ++d) {
-        if (d * kTile >= static_cast<int>(p.width)) continue;
-        Tiles::multiply(left,
-                        Tiles::load_right(other.at(t * kTile, d * kTile), StreamedRows::kStride),
-                        totals[d]);
+    for (int r = 0; r < Scores::kRows; ++r) {
+      uint64_t visible = inside;
+      if (visit.pattern != kFull) {
+        const int64_t side = 2 * int64_t{visit.pattern} + (kOwnsKeys ? 1 : 0);
+        const int row = own.place(p, Scores::row(r)).index;
+        visible &=
+            p.plan.bits[side * kBlock + (row & (kBlock - 1))] >> (visit.first & (kBlock - 1));
       }
-    }
-  }
-
-  /// Writes this lane's share of its row `r`.
-  HEARTH_DEVICE static void write_row(const attention::Problem& p, T* to,
-                                      const Sum (&totals)[kWidthTiles], int r, float scale) {
-    HEARTH_UNROLL
-    for (int d = 0; d < kWidthTiles; ++d) {
+      visible >>= Scores::column(0);
       HEARTH_UNROLL
-      for (int c = 0; c < Tiles::kColumns; ++c) {
-        const int column = d * kTile + Tiles::column(c);
-        if (column < static_cast<int>(p.width)) to[column] = from_float<T>(totals[d](r, c) * scale);
+      for (int c = 0; c < Scores::kColumns; ++c) {
+        const int bit = Scores::column_offset(c);
+        if ((static_cast<uint32_t>(visible >> (bit / 32 * 32)) & 1U << bit % 32) == 0)
+          scores(r, c) = kHidden;
       }
     }
   }
 };
 
-/// Which of the `Step` streamed rows from `first` a resident row sees, as bits from the lowest.
-/// `side` is 0 where queries are resident, and 1 where keys are. Rows past either end see nothing.
-HEARTH_DEVICE uint64_t visible_bits(const attention::Problem& p, int pattern, int side, int64_t row,
-                                    int64_t first) {
-  if (row >= (side == 0 ? p.queries : p.keys)) return 0;
-  const int64_t left = (side == 0 ? p.keys : p.queries) - first;
-  const uint64_t inside = left < kBlock ? (uint64_t{1} << left) - 1 : ~uint64_t{0};
-  if (pattern == attention::kFull) return inside;
-  return inside &
-         (p.plan.bits[(2 * int64_t{pattern} + side) * kBlock + row % kBlock] >> (first % kBlock));
-}
-
-/// An entry's score from its dot product. An explicit FMA, so that backward rounds as forward did.
-HEARTH_DEVICE float score_of(const attention::Problem& p, float scale, float dot, const float* bias,
-                             int64_t query, int64_t key) {
-  return __builtin_fmaf(
-      dot, scale,
-      bias != nullptr ? bias[query * p.bias.row_stride + key * p.bias_key_stride] : 0.0F);
-}
-
-HEARTH_DEVICE const float* bias_of(const attention::Problem& p, int64_t b, int64_t h) {
-  return p.bias.data != nullptr ? p.bias.row<float>(b, h, 0) : nullptr;
-}
-
-}  // namespace hearth::kernels::gpu::HEARTH_GPU
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::attention

@@ -18,7 +18,11 @@ namespace hearth::kernels::attention {
 
 /// Queries and keys go in blocks of this many, so that one word holds a row of a block's mask.
 inline constexpr int kBlock = 64;
-inline constexpr int kMaxGpuHeadSize = 128;
+inline constexpr int kMaxGpuHeadSize = 256;
+/// A GPU counts queries, keys and the entries of a plan in 32 bits.
+inline constexpr int64_t kMaxGpuLength = 1 << 30;
+/// Without a bias a GPU finds the largest score before it scales, so a lower scale needs a bias.
+inline constexpr double kLeastGpuScale = 1e-20;
 /// Up to this many queries, the GPU packs grouped heads together and splits long lists of keys.
 inline constexpr int kFewQueries = 16;
 
@@ -111,7 +115,9 @@ struct Problem {
 
 struct Forward {
   View out;
-  void* stats = nullptr;  ///< [batch, heads, queries, 2]: max, then 1 / sum (0 without a key)
+  /// [batch, heads, queries, 2]: max, then 1 / sum (0 without a key). Only the same build can read
+  /// them: a GPU's max may be a little low, and lacks the scale if there is no bias.
+  void* stats = nullptr;
   void* scratch = nullptr;
 };
 
@@ -128,7 +134,9 @@ struct Backward {
   void* scratch = nullptr;
 };
 
-/// One build of the kernels. They need every size above zero, and write all of every output.
+/// One build of the kernels. They need every size above zero, and write all of every output. On a
+/// GPU, the rows of all views but the bias start and end at multiples of 16 bytes, with strides
+/// below `kMaxStagedStride`.
 struct Kernels {
   /// The values of scratch memory that a call from this thread needs.
   int64_t (*scratch_size)(const Problem&, bool backward);

@@ -4,9 +4,15 @@
 namespace hearth::kernels::gpu::HEARTH_GPU::ffn {
 
 void dual_gemm(const DualProduct& p, void* stream) {
-  with_type(p.gate.dtype, [&]<class T>(T) {
-    constexpr int64_t kSide = DualGemm<T>::kSide;
-    launch(DualGemm<T>{p}, ceil_div(p.gate.rows, kSide) * ceil_div(p.gate.hidden, kSide), stream);
+  if (p.width >= kMaxStagedStride)
+    throw std::runtime_error("the FFN's input is too wide for the GPU kernel");
+  with_tile_type(p.gate.dtype, p.tf32, [&]<class T>(T) {
+    using Kernel = DualGemm<T>;
+    const Architecture card = architecture();
+    launch(Kernel{p},
+           ceil_div<int64_t>(p.gate.rows, Kernel::rows(card)) *
+               ceil_div<int64_t>(p.gate.hidden, Kernel::kColumns),
+           Kernel::shared_bytes(card), stream);
   });
 }
 

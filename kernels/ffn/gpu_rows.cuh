@@ -54,21 +54,6 @@ struct NormForward : FlatKernel {
   }
 };
 
-/// `store_floats` with 16 bytes as one integer. nvcc would cut the gate's packs into 4-byte stores.
-template <class T, int N>
-HEARTH_DEVICE void store_unsplit(T* to, const Pack<float, N>& floats) {
-  if constexpr (N == 1) {
-    store_floats(to, floats);
-  } else {
-    Pack<T, N> pack;
-    HEARTH_UNROLL
-    for (int i = 0; i < N; ++i) pack[i] = from_float<T>(floats[i]);
-    const auto halves = bit_cast<Pack<uint64_t, 2>>(pack);
-    store_pack(reinterpret_cast<__uint128_t*>(to),
-               Pack<__uint128_t, 1>{{__uint128_t{halves[1]} << 64 | halves[0]}});
-  }
-}
-
 template <class T, int N>
 struct ApplyGate : FlatKernel {
   Gate p;
@@ -90,10 +75,10 @@ struct ApplyGate : FlatKernel {
       gate[i] = g * up[i] * activated.slope;
       up[i] = g * activated.value;
     }
-    store_unsplit(out, h);
+    store_floats(out, h);
     if (p.grad_pre == nullptr) return;
-    store_unsplit(static_cast<T*>(p.grad_pre) + at, gate);
-    store_unsplit(static_cast<T*>(p.grad_pre) + at + p.hidden, up);
+    store_floats(static_cast<T*>(p.grad_pre) + at, gate);
+    store_floats(static_cast<T*>(p.grad_pre) + at + p.hidden, up);
   }
 };
 

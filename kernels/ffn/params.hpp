@@ -50,6 +50,7 @@ struct Gate {
 struct DualProduct {
   Gate gate;
   int64_t width = 0;
+  bool tf32 = false;             ///< Whether float32 operands may be rounded to TF32.
   const void* x = nullptr;       ///< [rows, width]
   const void* weight = nullptr;  ///< [2 * hidden, width]
   const void* bias = nullptr;    ///< [2 * hidden], or null

@@ -32,6 +32,9 @@ using std::uint8_t;
 /// How elements are stored. Sums are kept in float64 for Float64 and in float32 for the rest.
 enum class DType : uint8_t { Float32, Float16, BFloat16, Float64 };
 
+/// A GPU counts the elements within a tile in 32 bits, so the strides of its rows stay below this.
+inline constexpr int64_t kMaxStagedStride = 1 << 23;
+
 struct Half {
   uint16_t bits;
 };

@@ -1,5 +1,6 @@
 #include "ops/dispatch.hpp"
 
+#include <ATen/Context.h>
 #include <ATen/Version.h>
 #include <c10/util/StringUtil.h>
 #include <hearth/ops/detail/cpu_kernels.hpp>
@@ -123,6 +124,11 @@ bool hand_over(const char* op, const char* peer, const std::function<bool()>& ca
   }
   last_report = {op, Path::LibTorch, peer};
   return true;
+}
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
 }
 
 bool cpu_has_matrix_units([[maybe_unused]] at::ScalarType dtype) {

@@ -34,6 +34,9 @@ bool hand_over(const char* op, const char* peer, const std::function<bool()>& ca
 /// Whether this CPU has matrix units for a type. LibTorch uses those, and the kernels don't.
 bool cpu_has_matrix_units(at::ScalarType dtype);
 
+/// Whether LibTorch lets a GPU's float32 products round to TF32, which the manager sets.
+bool allows_tf32();
+
 /// Makes a device current in a scope, and gives the kernels and the stream to launch there.
 class KernelLaunch {
  public:

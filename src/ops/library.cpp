@@ -30,8 +30,9 @@ at::Tensor probe_tile(const at::Tensor& operands) {
   const detail::KernelLaunch launch(Path::GpuKernel, operands.device());
   const at::Tensor tiles = detail::dense(operands, operands.scalar_type());
   at::Tensor out = tiles.new_empty({16, 16}, at::kFloat);
-  launch.kernels().probe_tile(detail::kernel_type(tiles.scalar_type()), tiles.const_data_ptr(),
-                              out.mutable_data_ptr<float>(), launch.stream());
+  launch.kernels().probe_tile(detail::kernel_type(tiles.scalar_type()), detail::allows_tf32(),
+                              tiles.const_data_ptr(), out.mutable_data_ptr<float>(),
+                              launch.stream());
   return out;
 }
 

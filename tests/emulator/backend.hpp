@@ -1,5 +1,5 @@
 // The emulator as a back end of kernels/platform/gpu/backend.cuh. The build gives its namespace
-// (HEARTH_GPU), wave width (HEARTH_EMULATED_WAVE) and matrix unit (HEARTH_EMULATED_UNIT).
+// (HEARTH_GPU), wave width (HEARTH_EMULATED_WAVE) and architecture (HEARTH_EMULATED_ARCHITECTURE).
 #pragma once
 
 #include <c10/util/BFloat16.h>
@@ -8,12 +8,14 @@
 #include <bit>
 #include <cmath>
 
+#include "emulator/copies.hpp"
 #include "emulator/instructions.hpp"
 #include "emulator/machine.hpp"
 #include "emulator/traffic.hpp"
 
 #define HEARTH_DEVICE inline
 #define HEARTH_UNROLL
+#define HEARTH_NO_UNROLL
 #define HEARTH_QUOTE_(name) #name
 #define HEARTH_QUOTE(name) HEARTH_QUOTE_(name)
 
@@ -21,7 +23,8 @@ namespace hearth::kernels::gpu::HEARTH_GPU {
 
 inline constexpr const char* kBackendName = HEARTH_QUOTE(HEARTH_GPU);
 inline constexpr int kWave = HEARTH_EMULATED_WAVE;
-inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::HEARTH_EMULATED_UNIT;
+inline constexpr Architecture kArchitecture = Architecture::HEARTH_EMULATED_ARCHITECTURE;
+inline constexpr bool kBuildsTf32 = abilities(kArchitecture).tf32;
 
 using emulator::barrier;
 using emulator::thread_index;
@@ -74,71 +77,71 @@ inline Half to_half(float x) { return {c10::Half(x).x}; }
 inline BFloat16 to_bfloat16(float x) { return {c10::BFloat16(x).x}; }
 inline float fast_exp2(float x) { return std::exp2(x); }
 
+inline uint32_t join_halves(uint32_t first, uint32_t second, int which) {
+  return which == 0 ? (first & 0xffffU) | second << 16 : first >> 16 | (second & 0xffff0000U);
+}
+
+template <class T>
+uint32_t to_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>)
+    return join_halves(to_half(low).bits, to_half(high).bits, 0);
+  return join_halves(to_bfloat16(low).bits, to_bfloat16(high).bits, 0);
+}
+
+inline uint32_t to_tf32(float x) {
+  const auto bits = std::bit_cast<uint32_t>(x);
+  return std::isfinite(x) ? (bits + 0x1000U) & emulator::kTf32Bits : bits;
+}
+
 template <class T, int NA, int NB>
-void matrix_multiply(const Pack<T, NA>& a, const Pack<T, NB>& b, float* sum) {
-  constexpr int kSums = kMatrixUnit == MatrixUnit::MmaSync ? 4 : 256 / kWave;
-  struct Registers {
-    const T* a;
-    const T* b;
-    float* sum;
-  } mine{a.values, b.values, sum};
+void matrix_multiply(const Words<NA>& a, const Words<NB>& b, float* sum) {
+  static_assert(unit_for<T>(kArchitecture) != MatrixUnit::None);
+  emulator::MatrixRegisters mine{a.values, b.values, sum};
   emulator::rendezvous(kWave, &mine, [](void* const* all, int /*count*/) {
-    float matrices[2][16][16] = {};
-    for (int lane = 0; lane < kWave; ++lane) {
-      const auto& registers = *static_cast<Registers*>(all[lane]);
-      for (int i = 0; i < NA + NB; ++i) {
-        const bool left = i < NA;
-        const auto [row, column] =
-            emulator::entry_of(kMatrixUnit, left ? 'A' : 'B', lane, left ? i : i - NA);
-        const T element = left ? registers.a[i] : registers.b[i - NA];
-        const float value = std::is_same_v<T, Half>
-                                ? to_float(Half{element.bits})
-                                : std::bit_cast<float>(uint32_t{element.bits} << 16);
-        float& entry = matrices[left ? 0 : 1][row][column];
-        if (kMatrixUnit == MatrixUnit::WmmaRdna3 && lane >= 16 &&
-            std::bit_cast<uint32_t>(entry) != std::bit_cast<uint32_t>(value)) {
-          emulator::fail("the two halves of a wave must hold the same WMMA operands");
-        }
-        entry = value;
-      }
-    }
-    for (int lane = 0; lane < kWave; ++lane) {
-      for (int i = 0; i < kSums; ++i) {
-        const auto [m, n] = emulator::entry_of(kMatrixUnit, 'D', lane, i);
-        float total = 0;
-        for (int k = 0; k < 16; ++k) total += matrices[0][m][k] * matrices[1][k][n];
-        static_cast<Registers*>(all[lane])->sum[i] += total;
-      }
-    }
+    emulator::run_matrix_instruction(kArchitecture, emulator::format_of(T{}), all);
   });
 }
 
 /// ldmatrix.x4: register j of lane l holds elements 2 (l % 4) and the next of row l / 4 of matrix
 /// j.
-template <bool Transposed, class T>
-Pack<T, 8> load_matrices(const T* row) {
+template <bool Transposed>
+Words<4> load_matrices(const void* row) {
   if (!emulator::is_shared(row, 16) || reinterpret_cast<uintptr_t>(row) % 16 != 0) {
     emulator::fail("ldmatrix needs a 16-byte aligned address in shared memory");
   }
   emulator::note_access(emulator::Access::LoadMatrices, row, 16);
   struct Load {
-    const T* row;
-    Pack<T, 8> result;
-  } mine{row, {}};
+    const uint16_t* row;
+    Pack<uint16_t, 8> result;
+  } mine{static_cast<const uint16_t*>(row), {}};
   emulator::rendezvous(kWave, &mine, [](void* const* all, int /*count*/) {
     for (int lane = 0; lane < kWave; ++lane) {
       for (int i = 0; i < 8; ++i) {
         const int down = lane / 4;
         const int across = lane % 4 * 2 + i % 2;
-        const T* line = static_cast<Load*>(all[i / 2 * 8 + (Transposed ? across : down)])->row;
+        const uint16_t* line =
+            static_cast<Load*>(all[i / 2 * 8 + (Transposed ? across : down)])->row;
         static_cast<Load*>(all[lane])->result[i] = line[Transposed ? down : across];
       }
     }
   });
-  return mine.result;
+  return std::bit_cast<Words<4>>(mine.result);
 }
 
+inline void begin_copy(void* to, const void* from, bool inside) {
+  if (inside) note_load(from, emulator::PendingCopies::kBytes);
+  note_store(to, emulator::PendingCopies::kBytes);
+  emulator::PendingCopies::of_this_thread().begin(to, inside ? from : nullptr);
+}
+inline void commit_copies() { emulator::PendingCopies::of_this_thread().commit(); }
+inline void wait_for_copies() { emulator::PendingCopies::of_this_thread().wait(); }
+
+inline void settle(float& /*x*/) {}
 inline void schedule_apart() {}
+inline int load_uniform(const int32_t* from) { return *from; }
+inline int pinned(int x) { return x; }
+inline int wave_uniform(int x) { return x; }
+inline Architecture architecture() { return kArchitecture; }
 inline int wave_width() { return kWave; }
 inline bool is_capturing(void* /*stream*/) { return emulator::options().capturing; }
 
@@ -148,7 +151,9 @@ void launch_blocks(Kernel kernel, int64_t first, int count, int threads, int sha
   static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= 4096);
   emulator::run_blocks(
       [&](int64_t block, void* shared) {
+        emulator::PendingCopies copies;
         kernel(block, *static_cast<typename Kernel::Shared*>(shared));
+        copies.expect_none();
       },
       first, count, threads, shared_bytes);
 }

@@ -4,6 +4,7 @@
 #include "emulator/faults.hpp"
 #include "emulator/instructions.hpp"
 #include "support/paths.hpp"
+#include "support/tf32.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -28,6 +29,13 @@ TEST(Emulator, PassesACorrectKernelAndCatchesAMissingBarrier) {
       EXPECT_FALSE(sample_is_right(Fault::NoBarrier, wave, reverse));
     }
   }
+}
+
+TEST(Emulator, CatchesACopyThatIsNotCommittedOrNotWaitedFor) {
+  for (const int wave : {32, 64}) EXPECT_FALSE(sample_is_right(Fault::LateWait, wave)) << wave;
+  EXPECT_FALSE(sample_is_right(Fault::LateCommit, 32));
+  EXPECT_THAT([] { sample_is_right(Fault::NoWait, 32); },
+              ::testing::ThrowsMessage<std::runtime_error>(HasSubstr("never waited for")));
 }
 
 TEST(Emulator, CatchesAHardCodedWaveWidth) {
@@ -90,6 +98,8 @@ TEST_P(TileProduct, IsExactOnSmallIntegers) {
   for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16}) {
     EXPECT_TRUE(close(probe.call(m.to(device(), dtype)), m[0].mm(m[1].t()).mm(m[2]), 0)) << dtype;
   }
+  const AllowTf32 tf32;
+  EXPECT_TRUE(close(probe.call(m.to(device(), at::kFloat)), m[0].mm(m[1].t()).mm(m[2]), 0));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 #include "emulator/faults.hpp"
-#include "platform/gpu/gpu.cuh"
+#include "platform/gpu/staging.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
 namespace {
@@ -8,7 +8,8 @@ using emulator::Fault;
 using emulator::kSampleThreads;
 
 struct OppositeWaveSum {
-  struct Shared {
+  struct alignas(16) Shared {
+    float in[kSampleThreads];
     float sums[kSampleThreads];
   };
   static constexpr int threads(int /*wave*/) { return kSampleThreads; }
@@ -19,9 +20,16 @@ struct OppositeWaveSum {
 
   HEARTH_DEVICE void operator()(int64_t /*block*/, Shared& shared) const {
     const int t = thread_index();
+    TileCopy<float, 1, kSampleThreads, kSampleThreads> copy;
+    copy.begin(shared.in, in, kSampleThreads, 1, kSampleThreads);
+    if (fault != Fault::LateCommit) copy.commit();
+    if (fault != Fault::NoWait && fault != Fault::LateWait) copy.wait();
+    barrier();
     float* sums = shared.sums;
     sums[t + (fault == Fault::SharedOverrun ? 1 : 0)] =
-        LaneGroup{fault == Fault::Wave32 ? 32 : kWave}.sum(in[t]);
+        LaneGroup{fault == Fault::Wave32 ? 32 : kWave}.sum(shared.in[t]);
+    copy.commit();
+    if (fault != Fault::NoWait) copy.wait();
     if (fault != Fault::NoBarrier && (fault != Fault::BarrierInBranch || t > 0)) barrier();
     out[t + (fault == Fault::OutputOverrun ? 1 : 0)] = sums[kSampleThreads - 1 - t];
   }

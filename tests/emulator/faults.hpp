@@ -11,7 +11,10 @@ enum class Fault : uint8_t {
   BarrierInBranch,
   SharedOverrun,
   OutputOverrun,
-  Wave32
+  Wave32,
+  NoWait,
+  LateWait,
+  LateCommit
 };
 
 inline constexpr int kSampleThreads = 128;

@@ -2,7 +2,7 @@
 // maps share no code with kernels/platform, so that each checks the other.
 #pragma once
 
-#include "platform/gpu/layouts.cuh"
+#include "platform/gpu/architecture.cuh"
 
 namespace hearth::emulator {
 
@@ -28,5 +28,32 @@ constexpr Entry entry_of(MatrixUnit unit, char matrix, int lane, int i) {
     along = matrix == 'D' ? 8 * group + i : i / 4 * 8 + 4 * group + i % 4;
   return matrix == 'A' ? Entry{lane % 16, along} : Entry{along, lane % 16};
 }
+
+/// The same for operand 'A' or 'B' of NVIDIA's m16n8k8 on TF32, whose 'D' is as above.
+constexpr Entry tf32_entry_of(char matrix, int lane, int i) {
+  if (matrix == 'B') return {lane % 4 + 4 * i, lane / 4};
+  return {lane / 4 + i % 2 * 8, lane % 4 + i / 2 * 4};
+}
+
+/// The bits of a float32 that a TF32 instruction reads.
+inline constexpr uint32_t kTf32Bits = 0xffffe000;
+
+enum class Format : uint8_t { Half, BFloat16, Tf32 };
+
+constexpr Format format_of(kernels::Half /*type*/) { return Format::Half; }
+constexpr Format format_of(kernels::BFloat16 /*type*/) { return Format::BFloat16; }
+constexpr Format format_of(kernels::gpu::Tf32 /*type*/) { return Format::Tf32; }
+
+/// One lane's share of an instruction.
+struct MatrixRegisters {
+  const uint32_t* a;
+  const uint32_t* b;
+  float* sum;
+};
+
+/// `lanes` points to the `MatrixRegisters` of each lane of a wave. CDNA reads subnormal halves as
+/// zero, as gfx90a does.
+void run_matrix_instruction(kernels::gpu::Architecture architecture, Format format,
+                            void* const* lanes);
 
 }  // namespace hearth::emulator

@@ -3,7 +3,7 @@
 // only the last blocks run. An offset that wraps misses the array.
 #define HEARTH_GPU emulated_large
 #define HEARTH_EMULATED_WAVE 32
-#define HEARTH_EMULATED_UNIT None
+#define HEARTH_EMULATED_ARCHITECTURE Plain
 #define HEARTH_GPU_BACKEND "emulator/backend.hpp"
 
 #include "ffn/gpu_norm_backward.cuh"

@@ -1,20 +1,34 @@
 // Picks the back end. Each one defines the same primitives in the namespace
 // hearth::kernels::gpu::HEARTH_GPU, where the kernels live too:
 //
-//   kBackendName, kWave, kMatrixUnit    the last two are right in device code only
+//   kBackendName, kBuildsTf32           whether any card of this back end multiplies TF32
+//   kArchitecture, kWave                right in device code only
 //   thread_index(), barrier()
 //   schedule_apart()                    keeps the compiler from moving instructions past it
+//   settle(x)                           makes it compute x before the next of those
+//   pinned(x)                           x; what follows from it is not hoisted out of a branch
+//   wave_uniform(x)                     x, which the compiler learns is the same in all lanes
+//   load_uniform(from)                  for one address in all lanes, which no block writes
 //   shuffle(bits, lane, width)          `bits` of lane `lane` in this lane's group of `width`
-//   to_float(Half), to_half(float), to_bfloat16(float), fast_exp2(float)
-//   matrix_multiply(a, b, sum)          the native instruction, on its own lane layout
+//   shuffle_wave<Width>(bits, lane)     the same, called by the whole wave, as are the next two
+//   shuffle_across(bits, bit)           `bits` of the lane whose index differs in `bit`
+//   any_lane(condition)
+//   note_load, note_store               tell the emulator of an access
+//   to_float(Half), to_half, to_bfloat16, to_pair<T>, to_tf32, fast_exp2
+//   join_halves(first, second, which)   the low (0) or high (1) halves of two words, as one
+//   matrix_multiply<T>(a, b, sum)       the native instruction, on its own lane layout
 //   load_matrices<Transposed>(row)      ldmatrix, with MmaSync
-//   wave_width(), is_capturing(stream)  on the host, for the current device
+//   begin_copy, commit_copies, wait_for_copies    cp.async, where the architecture has it
+//
+// And on the host, for the current device:
+//
+//   wave_width(), architecture(), is_capturing(stream)
 //   launch_blocks(kernel, first, count, threads, shared_bytes, stream)
 //
 // Include gpu.cuh and not this file.
 #pragma once
 
-#include "platform/gpu/layouts.cuh"
+#include "platform/gpu/architecture.cuh"
 
 #if defined(__HIP__)
 #include "platform/gpu/hip.cuh"

@@ -9,23 +9,33 @@
 #include <string>
 #include <type_traits>
 
-#include "platform/gpu/layouts.cuh"
+#include "platform/gpu/architecture.cuh"
 
 #define HEARTH_GPU device
 #define HEARTH_DEVICE __device__ __forceinline__
 #define HEARTH_UNROLL _Pragma("unroll")
+#define HEARTH_NO_UNROLL _Pragma("unroll 1")
 
 namespace hearth::kernels::gpu::device {
 
 inline constexpr const char* kBackendName = "cuda";
 inline constexpr int kWave = 32;
-#if __CUDA_ARCH__ >= 800
-inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::MmaSync;
+inline constexpr bool kBuildsTf32 = true;
+
+/// For code that was compiled for compute capability `version`, such as 75.
+HEARTH_INLINE constexpr Architecture architecture_of(int version) {
+  if (version >= 80) return Architecture::Ampere;
+  return version >= 75 ? Architecture::Turing : Architecture::Plain;
+}
+
+#ifdef __CUDA_ARCH__
+inline constexpr Architecture kArchitecture = architecture_of(__CUDA_ARCH__ / 10);
 #else
-inline constexpr MatrixUnit kMatrixUnit = MatrixUnit::None;
+inline constexpr Architecture kArchitecture = Architecture::Plain;
 #endif
 
 HEARTH_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+HEARTH_DEVICE void settle(float& /*x*/) {}
 HEARTH_DEVICE void schedule_apart() {}
 HEARTH_DEVICE void barrier() { __syncthreads(); }
 HEARTH_DEVICE void note_load(const void* /*address*/, int /*bytes*/) {}
@@ -47,6 +57,13 @@ HEARTH_DEVICE uint32_t shuffle_across(uint32_t bits, int bit) {
   return __shfl_xor_sync(kWholeWarp, bits, bit);
 }
 HEARTH_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
+HEARTH_DEVICE int wave_uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+HEARTH_DEVICE int load_uniform(const int32_t* from) { return __ldg(from); }
+
+HEARTH_DEVICE int pinned(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 HEARTH_DEVICE float to_float(Half x) { return __half2float(__ushort_as_half(x.bits)); }
 HEARTH_DEVICE Half to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
@@ -54,40 +71,75 @@ HEARTH_DEVICE BFloat16 to_bfloat16(float x) {
   return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
 }
 
+HEARTH_DEVICE uint32_t join_halves(uint32_t first, uint32_t second, int which) {
+  return __byte_perm(first, second, which == 0 ? 0x5410 : 0x7632);
+}
+
+template <class T>
+HEARTH_DEVICE uint32_t to_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    memcpy(&bits, &pair, sizeof(bits));
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    memcpy(&bits, &pair, sizeof(bits));
+  }
+  return bits;
+}
+
+HEARTH_DEVICE uint32_t to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
 HEARTH_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-/// mma.sync m16n8k16.
+/// mma.sync m16n8k16, or m16n8k8 for TF32.
 template <class T>
-HEARTH_DEVICE void matrix_multiply(const Pack<T, 8>& a, const Pack<T, 4>& b, float* sum) {
-  Pack<uint32_t, 4> x;
-  Pack<uint32_t, 2> y;
-  memcpy(&x, &a, sizeof(x));
-  memcpy(&y, &b, sizeof(y));
-#define HEARTH_MMA(type)                                                              \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+HEARTH_DEVICE void matrix_multiply(const Words<4>& a, const Words<2>& b, float* sum) {
+#define HEARTH_MMA(shape, type)                                                       \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
-               : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]))
-  if constexpr (std::is_same_v<T, Half>) {
-    HEARTH_MMA("f16");
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kArchitecture == Architecture::Turing) {
+    // Its instruction is half as deep, and takes the registers of each half of k as they are.
+    HEARTH_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      asm volatile(
+          "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+    }
+  } else if constexpr (std::is_same_v<T, Half>) {
+    HEARTH_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    HEARTH_MMA("m16n8k16", "bf16");
   } else {
-    HEARTH_MMA("bf16");
+    HEARTH_MMA("m16n8k8", "tf32");
   }
 #undef HEARTH_MMA
 }
 
-/// Four 8 x 8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
-template <bool Transposed, class T>
-HEARTH_DEVICE Pack<T, 8> load_matrices(const T* row) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
-  Pack<uint32_t, 4> x;
+HEARTH_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Four matrices of 8 rows by 16 bytes, from shared memory. Lane l gives the address of row l % 8
+/// of matrix l / 8.
+template <bool Transposed>
+HEARTH_DEVICE Words<4> load_matrices(const void* row) {
+  Words<4> x;
 #define HEARTH_LDMATRIX(modifier)                                                             \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                               \
-               : "r"(address)                                                                 \
+               : "r"(shared_address(row))                                                     \
                : "memory")
   if constexpr (Transposed) {
     HEARTH_LDMATRIX(".trans");
@@ -95,10 +147,19 @@ HEARTH_DEVICE Pack<T, 8> load_matrices(const T* row) {
     HEARTH_LDMATRIX("");
   }
 #undef HEARTH_LDMATRIX
-  Pack<T, 8> result;
-  memcpy(&result, &x, sizeof(x));
-  return result;
+  return x;
 }
+
+/// Starts to copy 16 bytes to shared memory. Unless `inside`, it writes zeros and reads nothing.
+HEARTH_DEVICE void begin_copy(void* to, const void* from, bool inside) {
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.u32 outside, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(static_cast<uint32_t>(inside))
+      : "memory");
+}
+HEARTH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+HEARTH_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
@@ -107,6 +168,16 @@ inline void check(cudaError_t status, const char* what) {
 }
 
 inline int wave_width() { return 32; }
+
+template <int = 0>
+__global__ void empty_kernel() {}
+
+/// Of the code that the driver picks for the current card, which may be older than the card.
+inline Architecture architecture() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, empty_kernel<>), "kernel query");
+  return architecture_of(attributes.ptxVersion);
+}
 
 inline bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

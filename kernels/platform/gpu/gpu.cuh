@@ -16,21 +16,25 @@
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
-/// The most that every supported card gives a block.
-inline constexpr int kMaxSharedBytes = 64 * 1024;
+inline constexpr Abilities kAbilities = abilities(kArchitecture);
 inline constexpr float kLog2E = 1.44269504088896340736F;
 
 /// Runs `blocks` blocks on the current device. Throws std::runtime_error if the launch fails.
+/// This form is for a kernel whose shared memory depends on the architecture.
 template <class Kernel>
-void launch(const Kernel& kernel, int64_t blocks, void* stream) {
-  using Shared = typename Kernel::Shared;
-  static_assert(sizeof(Shared) <= kMaxSharedBytes && alignof(Shared) <= 16);
+void launch(const Kernel& kernel, int64_t blocks, int shared_bytes, void* stream) {
   constexpr int64_t kMaxBlocks = 1 << 21;  // HIP counts a launch's threads in 32 bits.
   for (int64_t first = 0; first < blocks; first += kMaxBlocks) {
     launch_blocks(kernel, first, static_cast<int>(min(blocks - first, kMaxBlocks)),
-                  Kernel::threads(wave_width()), std::is_empty_v<Shared> ? 0 : sizeof(Shared),
-                  stream);
+                  Kernel::threads(wave_width()), shared_bytes, stream);
   }
+}
+
+template <class Kernel>
+void launch(const Kernel& kernel, int64_t blocks, void* stream) {
+  using Shared = typename Kernel::Shared;
+  static_assert(sizeof(Shared) <= Abilities{}.shared_bytes && alignof(Shared) <= 16);
+  launch(kernel, blocks, std::is_empty_v<Shared> ? 0 : sizeof(Shared), stream);
 }
 
 /// A kernel whose threads are numbered through the whole launch, and share no memory.
@@ -60,8 +64,29 @@ void with_type(DType dtype, const F& body) {
   }
 }
 
+/// The same for a tile product, with `Tf32` for float32 where that is allowed and the card has it.
+template <class F>
+void with_tile_type(DType dtype, bool allow_tf32, const F& body) {
+  if constexpr (kBuildsTf32) {
+    if (dtype == DType::Float32 && allow_tf32 && abilities(architecture()).tf32)
+      return body(Tf32{});
+  }
+  with_type(dtype, body);
+}
+
+/// False for a TF32 kernel on a card that never launches it, where its body can be left out.
+template <class T>
+inline constexpr bool kRunsHere = !std::is_same_v<T, Tf32> || kAbilities.tf32;
+
 HEARTH_DEVICE int lane_index() { return thread_index() % kWave; }
 HEARTH_DEVICE int wave_index() { return thread_index() / kWave; }
+
+/// Takes the fastest digit, of `base` values, off an index into several dimensions.
+HEARTH_DEVICE int take(int64_t& index, int base) {
+  const auto digit = static_cast<int>(index % base);
+  index /= base;
+  return digit;
+}
 
 template <class To, class From>
 HEARTH_DEVICE To bit_cast(const From& from) {
@@ -117,7 +142,19 @@ HEARTH_DEVICE Pack<T, N> load_pack(const T* from) {
 template <class T, int N>
 HEARTH_DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
   note_store(to, sizeof(pack));
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  // As one integer, since nvcc often cuts the store of a struct into one for each element.
+  using Wide __attribute__((may_alias)) = __uint128_t;
+  using Long __attribute__((may_alias)) = uint64_t;
+  if constexpr (sizeof(pack) % sizeof(Wide) == 0) {
+    const auto longs = bit_cast<Pack<uint64_t, sizeof(pack) / sizeof(Long)>>(pack);
+    HEARTH_UNROLL
+    for (int i = 0; i < static_cast<int>(sizeof(pack) / sizeof(Wide)); ++i)
+      reinterpret_cast<Wide*>(to)[i] = __uint128_t{longs[2 * i + 1]} << 64 | longs[2 * i];
+  } else if constexpr (sizeof(pack) == sizeof(Long)) {
+    *reinterpret_cast<Long*>(to) = bit_cast<uint64_t>(pack);
+  } else {
+    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  }
 }
 
 template <class T, int N>

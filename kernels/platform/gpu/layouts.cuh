@@ -2,7 +2,8 @@
 //
 // A sum S[m][n] is held as kRows rows in each lane, `row(lane, r)`, with the same columns
 // `column(lane, c)` in each. Element `element(r, c)` of the lane's registers holds that entry.
-// The lanes that share a row differ in the bits of `kRowLanes`.
+// The lanes that share a row differ in the bits of `kRowLanes`, and `column(lane, c)` is always
+// `column(lane, 0) + column(0, c)`.
 #pragma once
 
 #include "platform/scalar.hpp"
@@ -11,8 +12,10 @@ namespace hearth::kernels::gpu {
 
 enum class MatrixUnit : uint8_t { None, MmaSync, Mfma, WmmaRdna3, WmmaRdna4 };
 
-/// One row in each lane, and a run of its columns. AMD's instructions put a column in each lane;
-/// tile.cuh swaps their operands, which transposes that.
+inline constexpr int kTile = 16;
+
+/// One row in each lane. AMD's instructions put a column in each lane; tile_amd.cuh swaps their
+/// operands, which transposes that.
 template <MatrixUnit Unit, int Wave>
 struct SumLayout {
   static constexpr int kRows = 1;
@@ -21,7 +24,8 @@ struct SumLayout {
 
   HEARTH_INLINE static constexpr int row(int lane, int /*r*/) { return lane % 16; }
   HEARTH_INLINE static constexpr int column(int lane, int c) {
-    return Unit == MatrixUnit::WmmaRdna3 ? 2 * c + lane / 16 : lane / 16 * kColumns + c;
+    constexpr int kRun = Unit == MatrixUnit::WmmaRdna3 ? 1 : Unit == MatrixUnit::WmmaRdna4 ? 8 : 4;
+    return (c / kRun * (Wave / 16) + lane / 16) * kRun + c % kRun;
   }
   HEARTH_INLINE static constexpr int element(int /*r*/, int c) { return c; }
 };
@@ -48,5 +52,9 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   HEARTH_INLINE T& operator[](int i) { return values[i]; }
   HEARTH_INLINE const T& operator[](int i) const { return values[i]; }
 };
+
+/// `N` registers of a matrix instruction's operand.
+template <int N>
+using Words = Pack<uint32_t, N>;
 
 }  // namespace hearth::kernels::gpu

@@ -1,43 +1,102 @@
-// Rows of a matrix in shared memory, where the tile product reads them.
+// Copies rows of a matrix to shared memory, where the tile product reads them, while the block
+// computes something else.
 #pragma once
 
-#include "platform/gpu/tile.cuh"
+#include "platform/gpu/gpu.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
-template <class T, int Rows, int Columns>
-struct alignas(16) Staged {
-  /// Sixteen spare bytes put the starts of neighbouring rows in different banks.
-  static constexpr int kStride = Columns + kPackSize<T>;
+/// The stride of staged rows. Sixteen spare bytes put neighbouring rows in different banks.
+template <class S>
+HEARTH_INLINE constexpr int staged_stride(int columns) {
+  return columns + kPackSize<S>;
+}
 
-  T data[Rows * kStride];
+/// How many buffers a loop needs to copy its next tiles while it reads the present ones. Without
+/// asynchronous copies the next ones wait in registers.
+HEARTH_INLINE constexpr int staging_buffers(Architecture architecture) {
+  return abilities(architecture).async_copies ? 2 : 1;
+}
 
-  [[nodiscard]] HEARTH_DEVICE const T* at(int row, int column) const {
-    return data + row * kStride + column;
-  }
-
-  /// Copies `rows` by `columns` elements, and fills the rest with zeros. All `Threads` threads of
-  /// the block take part, with a barrier before and after. Loads are 16 bytes wide where `from`
-  /// allows.
-  template <int Threads>
-  HEARTH_DEVICE void load(const T* from, int64_t stride, int64_t rows, int64_t columns) {
-    constexpr int N = kPackSize<T>;
-    const bool aligned = reinterpret_cast<uintptr_t>(from) % 16 == 0 && stride % N == 0;
-    for (int i = thread_index(); i < Rows * Columns / N; i += Threads) {
-      const int row = i / (Columns / N);
-      const int column = i % (Columns / N) * N;
-      Pack<T, N> pack{};
-      if (row < rows && aligned && column + N <= columns) {
-        pack = load_pack<N>(from + row * stride + column);
-      } else if (row < rows && column < columns) {
-        HEARTH_UNROLL
-        for (int e = 0; e < N; ++e) {
-          if (column + e < columns) pack[e] = from[row * stride + column + e];
-        }
+/// A copy of `Rows` by `Columns` elements, by all `Threads` threads of a block, in three steps:
+/// `begin`, `commit` and `wait`. The tile can be read after a barrier that follows the wait.
+///
+/// With asynchronous copies the destination is written at any time from `begin` on, and one commit
+/// or wait serves all copies before it. Otherwise the data stays in registers until its own `wait`.
+template <class S, int Rows, int Columns, int Threads, int Stride = staged_stride<S>(Columns)>
+class TileCopy {
+ public:
+  /// Takes `rows` by `columns` elements, and fills the rest with zeros. `from`, `stride` and
+  /// `columns` are multiples of 16 bytes. `from` must be readable even if `rows` is 0.
+  HEARTH_DEVICE void begin(S* to, const S* from, int stride, int rows, int columns) {
+    to_ = to + row() * Stride + column();
+    rows_left_ = column() < columns ? rows - row() : 0;
+    const S* own = from + static_cast<uint32_t>(row() * stride + column());
+    HEARTH_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      if (!takes_part()) continue;
+      const S* source = own + uint64_t{static_cast<uint32_t>(stride)} * (i * kRowsAtOnce);
+      if constexpr (kAbilities.async_copies) {
+        begin_copy(to_ + i * kRowsAtOnce * Stride, source, inside(i));
+      } else {
+        // A load under a condition would be waited for where its branch ends.
+        held_[i] = load_pack<4>(reinterpret_cast<const uint32_t*>(inside(i) ? source : from));
       }
-      store_pack(data + row * kStride + column, pack);
     }
   }
+
+  HEARTH_DEVICE static void commit() {
+    if constexpr (kAbilities.async_copies) {
+      commit_copies();
+    } else {
+      schedule_apart();  // Or the loads sink to where they are needed.
+    }
+  }
+
+  HEARTH_DEVICE void wait() const {
+    if constexpr (kAbilities.async_copies) {
+      wait_for_copies();
+    } else if (takes_part()) {
+      schedule_apart();
+      HEARTH_UNROLL
+      for (int i = 0; i < kPasses; ++i) {
+        Words<4> words;
+        HEARTH_UNROLL
+        for (int w = 0; w < 4; ++w) words[w] = inside(i) ? held_[i][w] : 0;
+        store_pack(reinterpret_cast<uint32_t*>(to_ + i * kRowsAtOnce * Stride), words);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPacksInRow = Columns / kPackSize<S>;
+  static constexpr int kRowsAtOnce = Threads / kPacksInRow;
+  static constexpr int kPasses = ceil_div(Rows, kRowsAtOnce);
+  static_assert(Threads % kPacksInRow == 0 && (Rows < kRowsAtOnce || Rows % kRowsAtOnce == 0));
+
+  HEARTH_DEVICE static int row() { return thread_index() / kPacksInRow; }
+  HEARTH_DEVICE static int column() { return thread_index() % kPacksInRow * kPackSize<S>; }
+  HEARTH_DEVICE static bool takes_part() { return Rows >= kRowsAtOnce || row() < Rows; }
+  [[nodiscard]] HEARTH_DEVICE bool inside(int pass) const {
+    return pass * kRowsAtOnce < rows_left_;
+  }
+
+  S* to_;
+  int rows_left_;
+  Words<4> held_[kPasses];
 };
+
+/// Ends a step of a loop that has `staging_buffers`, and begins the next: after it, what the
+/// `copies` brought can be read, and copies to the next buffer may begin.
+template <class... Copies>
+HEARTH_DEVICE void receive(const Copies&... copies) {
+  if constexpr (kAbilities.async_copies) {
+    wait_for_copies();
+  } else {
+    barrier();
+    (copies.wait(), ...);
+  }
+  barrier();
+}
 
 }  // namespace hearth::kernels::gpu::HEARTH_GPU

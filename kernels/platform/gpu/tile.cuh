@@ -1,141 +1,142 @@
-// The tile product: sum[m][n] += left[m][k] * right[k][n], all 16 x 16, by one whole wave, with the
-// sum in float32. It uses the matrix unit for half and bfloat16, and plain FMA otherwise.
+// Products of 16 x 16 tiles by one whole wave, with sums in float32, on the card's matrix unit if
+// it takes the element type. `Tile<T>` has two products, whose operands' rows start at multiples of
+// 16 bytes. Dot products, sum[m][n] += <left[m], right[n]>, go `kDepth` elements at a time:
 //
-// Operands are read from shared memory. Their rows must start at multiples of 16 bytes.
+//   load_left(data, stride), load_right(data, stride)     from shared memory
+//   fetch_left(rows, first, width)     from this lane's rows in global memory; zeros past `width`
+//   multiply(left, right, sum)
+//   sum_run(sum, r, i)                 run i of `kSumRuns`, for storing row r
+//
+// Weighted sums, total[m][n] += weights[m][k] * rows[k][n], go a panel of `kPanelTiles` tiles at a
+// time. Each unit orders a panel's columns in its own way, which only `panel_run` undoes:
+//
+//   to_weights(sum)                    rounds a sum of dot products; it stays in registers
+//   add_panel(weights, data, stride, totals, tile)
+//   panel_run(panel, r, i)             run i of `kPanelRuns`
+//
+// Kernels use these through `TileGrid`.
 #pragma once
 
-#include "platform/gpu/gpu.cuh"
+#include "platform/gpu/tile_amd.cuh"
+#include "platform/gpu/tile_nvidia.cuh"
+#include "platform/gpu/tile_plain.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
-inline constexpr int kTile = 16;
+template <class T, MatrixUnit Unit = unit_for<T>(kArchitecture)>
+using Tile = std::conditional_t<
+    Unit == MatrixUnit::None, PlainTile<T, Unit>,
+    std::conditional_t<Unit == MatrixUnit::MmaSync, NvidiaTile<T, Unit>, AmdTile<T, Unit>>>;
 
-template <class T, MatrixUnit Unit = (sizeof(T) == 2 ? kMatrixUnit : MatrixUnit::None)>
-struct Tile {
-  using Layout = SumLayout<Unit, kWave>;
-  static constexpr bool kPlain = Unit == MatrixUnit::None;
-  static constexpr int kRows = Layout::kRows;
-  static constexpr int kColumns = Layout::kColumns;
+/// A wave's sums. A lane holds `kRows` by `kColumns` of their entries.
+template <class T, int RowTiles, int ColumnTiles>
+struct TileGrid {
+  using Tiles = Tile<T>;
+  static constexpr int kRows = RowTiles * Tiles::kRows;
+  static constexpr int kColumns = ColumnTiles * Tiles::kColumns;
 
-  /// The row and the column of this lane's entry (r, c) of a sum.
-  HEARTH_DEVICE static int row(int r) { return Layout::row(lane_index(), r); }
-  HEARTH_DEVICE static int column(int c) { return Layout::column(lane_index(), c); }
+  typename Tiles::Sum tiles[RowTiles][ColumnTiles];
 
-  /// Over the lanes that hold one row.
-  HEARTH_DEVICE static float row_sum(float x) { return LaneGroup{}.sum(x, Layout::kRowLanes); }
-  HEARTH_DEVICE static float row_max(float x) { return LaneGroup{}.max(x, Layout::kRowLanes); }
+  HEARTH_DEVICE float& operator()(int r, int c) {
+    return tiles[r / Tiles::kRows][c / Tiles::kColumns](r % Tiles::kRows, c % Tiles::kColumns);
+  }
 
-  struct Sum {
-    float values[kRows * kColumns];
+  HEARTH_DEVICE static int row(int r) {
+    return r / Tiles::kRows * kTile + Tiles::row(r % Tiles::kRows);
+  }
 
-    HEARTH_DEVICE float& operator()(int r, int c) { return values[Layout::element(r, c)]; }
-    HEARTH_DEVICE float operator()(int r, int c) const { return values[Layout::element(r, c)]; }
-  };
+  /// Of dot products: how far column `c` lies past the lane's first one, the same in every lane.
+  HEARTH_DEVICE static constexpr int column_offset(int c) {
+    return c / Tiles::kColumns * kTile + Tiles::Layout::column(0, c % Tiles::kColumns);
+  }
+  HEARTH_DEVICE static int column(int c) { return Tiles::column(0) + column_offset(c); }
+
+  HEARTH_DEVICE void scale_row(int r, float factor) {
+    HEARTH_UNROLL
+    for (int c = 0; c < kColumns; ++c) (*this)(r, c) *= factor;
+  }
+
+  /// Adds dot products of `Depth` elements, of which all from `used` on are zeros. `left(i, d)` and
+  /// `right(j, d)` give the operands of a row and a column of tiles, from element `d`. With
+  /// `Rolled`, as always in plain FMA, `d` is no constant and few operands are loaded ahead.
+  template <int Depth, bool Rolled = false, class Left, class Right>
+  HEARTH_DEVICE void add_dots(int used, const Left& left, const Right& right) {
+    if constexpr (Rolled || Tiles::kPlain) {
+      HEARTH_NO_UNROLL
+      for (int d = 0; d < used; d += 2 * Tiles::kDepth) {
+        add_dots_at(d, left, right);
+        add_dots_at(d + Tiles::kDepth, left, right);
+      }
+    } else {
+      HEARTH_UNROLL
+      for (int d = 0; d < Depth; d += Tiles::kDepth) {
+        add_dots_at(d, left, right);
+        if (d / Tiles::kDepth % 2 != 0) limit_lookahead();
+      }
+    }
+  }
+
+  /// Run `i` of row `r` of dot products, in a column of tiles. The whole wave calls this.
+  [[nodiscard]] HEARTH_DEVICE auto dot_run(int r, int tile, int i) const {
+    auto run = Tiles::sum_run(tiles[r / Tiles::kRows][tile], r % Tiles::kRows, i);
+    run.column += tile * kTile;
+    return run;
+  }
+
+  /// Adds `rows`, in shared memory, by `weights`. Columns from `used` on may be left out.
+  template <int WeightTiles>
+  HEARTH_DEVICE void add_weighted(const TileGrid<T, RowTiles, WeightTiles>& weights,
+                                  const Stored<T>* rows, int stride, int used) {
+    HEARTH_UNROLL
+    for (int k = 0; k < WeightTiles; ++k) {
+      typename Tiles::Weights rounded[RowTiles];
+      HEARTH_UNROLL
+      for (int i = 0; i < RowTiles; ++i) rounded[i] = Tiles::to_weights(weights.tiles[i][k]);
+      HEARTH_UNROLL
+      for (int j = 0; j < ColumnTiles; j += Tiles::kPanelTiles) {
+        if (Tiles::kPlain && j * kTile >= used) continue;
+        Tiles::add_panel(rounded, rows + (k * stride + j) * kTile, stride, tiles, j);
+        limit_lookahead();
+      }
+    }
+  }
+
+  /// Stores row `r` of weighted sums, times `scale`, as far as column `used`, which is a multiple
+  /// of 16 bytes. The whole wave calls this, with 0 for a row that is not wanted.
+  template <class Out>
+  HEARTH_DEVICE void store_weighted(int r, Out* to, int used, float scale) const {
+    HEARTH_UNROLL
+    for (int j = 0; j < ColumnTiles; j += Tiles::kPanelTiles) {
+      HEARTH_UNROLL
+      for (int i = 0; i < Tiles::kPanelRuns; ++i) {
+        const auto run = Tiles::panel_run(&tiles[r / Tiles::kRows][j], r % Tiles::kRows, i);
+        const int column = j * kTile + run.column;
+        if (column < used) store_floats(to + column, run.values, scale);
+      }
+    }
+  }
 
  private:
-  static constexpr bool kNvidia = Unit == MatrixUnit::MmaSync;
-  /// Outside NVIDIA's layout a lane holds a run of k, for m or n = lane % 16. RDNA4 numbers its k
-  /// otherwise, which changes nothing as long as both operands agree.
-  static constexpr int kRun = kPlain || Unit == MatrixUnit::WmmaRdna3 ? kTile : 256 / kWave;
-
-  /// Without a matrix unit the right operand stays in shared memory.
-  template <bool Transposed>
-  struct InMemory {
-    const T* data;
-    int stride;
-  };
-
-  HEARTH_DEVICE static int first_k() { return lane_index() / kTile * kRun % kTile; }
-
- public:
-  using Operand = Pack<T, kRun>;
-
-  /// From `data[m * stride + k]`.
-  HEARTH_DEVICE static Operand load_left(const T* data, int stride) {
-    const int lane = lane_index();
-    if constexpr (kNvidia) {
-      return load_matrices<false>(data + lane % 16 * stride + lane / 16 * 8);
-    } else {
-      return load_pack<kRun>(data + lane % kTile * stride + first_k());
-    }
-  }
-
-  /// From `data[n * stride + k]`.
-  HEARTH_DEVICE static auto load_right_transposed(const T* data, int stride) {
-    const int lane = lane_index();
-    if constexpr (kPlain) {
-      return InMemory<true>{data, stride};
-    } else if constexpr (kNvidia) {
-      return load_matrices<false>(data + (lane / 16 * 8 + lane % 8) * stride + (lane & 8));
-    } else {
-      return load_left(data, stride);
-    }
-  }
-
-  /// From `data[k * stride + n]`.
-  HEARTH_DEVICE static auto load_right(const T* data, int stride) {
-    const int lane = lane_index();
-    if constexpr (kPlain) {
-      return InMemory<false>{data, stride};
-    } else if constexpr (kNvidia) {
-      return load_matrices<true>(data + lane % 16 * stride + lane / 16 * 8);
-    } else {
-      Operand operand;
+  /// WMMA's operands are large, and the compiler would load so many ahead that registers spill.
+  HEARTH_DEVICE void limit_lookahead() {
+    if constexpr (kWave == 32 && Tiles::kPanelTiles > 1) {
       HEARTH_UNROLL
-      for (int k = 0; k < kRun; ++k) operand[k] = data[(first_k() + k) * stride + lane % kTile];
-      return operand;
+      for (int i = 0; i < RowTiles * ColumnTiles; ++i)
+        settle(tiles[i / ColumnTiles][i % ColumnTiles].values[0]);
+      schedule_apart();
     }
   }
 
-  /// A sum, rounded to `T`, as the left operand of the next product. It stays in registers.
-  HEARTH_DEVICE static Operand to_left(const Sum& sum) {
-    Operand operand;
+  template <class Left, class Right>
+  HEARTH_DEVICE void add_dots_at(int d, const Left& left, const Right& right) {
+    typename Tiles::Left lefts[RowTiles];
     HEARTH_UNROLL
-    for (int k = 0; k < kRun; ++k) {
-      if constexpr (kRun < kTile) {
-        operand[k] = from_float<T>(sum.values[k]);
-      } else {
-        constexpr bool kInterleaved = Unit == MatrixUnit::WmmaRdna3;
-        const int holder = lane_index() % kTile + kTile * (kInterleaved ? k % 2 : k / kColumns);
-        operand[k] = from_float<T>(
-            LaneGroup{}.from(holder, sum.values[kInterleaved ? k / 2 : k % kColumns]));
-      }
-    }
-    return operand;
-  }
-
-  HEARTH_DEVICE static void multiply(const Operand& left, const Operand& right, Sum& sum) {
-    if constexpr (kNvidia) {
-      const auto halves = bit_cast<Pack<Pack<T, 4>, 2>>(right);
-      matrix_multiply(left, halves[0], sum.values);
-      matrix_multiply(left, halves[1], sum.values + 4);
-    } else {
-      matrix_multiply(right, left, sum.values);
-    }
-  }
-
-  template <bool Transposed>
-  HEARTH_DEVICE static void multiply(const Operand& left, const InMemory<Transposed>& right,
-                                     Sum& sum) {
-    constexpr int kStep = 4;
+    for (int i = 0; i < RowTiles; ++i) lefts[i] = left(i, d);
     HEARTH_UNROLL
-    for (int k = 0; k < kTile; k += kStep) {
-      schedule_apart();  // Or all loads are hoisted to the top, and registers spill.
+    for (int j = 0; j < ColumnTiles; ++j) {
+      const typename Tiles::Right operand = right(j, d);
       HEARTH_UNROLL
-      for (int c = 0; c < kColumns; c += kStep) {
-        // A 4 x 4 block of the right operand, a load for each of its rows in memory.
-        HEARTH_UNROLL
-        for (int i = 0; i < kStep; ++i) {
-          const auto line =
-              load_floats<kStep>(right.data + (Transposed ? column(c + i) * right.stride + k
-                                                          : (k + i) * right.stride + column(c)));
-          HEARTH_UNROLL
-          for (int j = 0; j < kStep; ++j) {
-            sum.values[c + (Transposed ? i : j)] +=
-                to_float(left[k + (Transposed ? j : i)]) * line[j];
-          }
-        }
-      }
+      for (int i = 0; i < RowTiles; ++i) Tiles::multiply(lefts[i], operand, tiles[i][j]);
     }
   }
 };

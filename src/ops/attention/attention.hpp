@@ -24,9 +24,6 @@ struct AttentionArguments {
   [[nodiscard]] MaskPlan checked_plan() const;
 };
 
-/// Whether LibTorch lets a GPU's float32 products round to TF32, which the manager sets.
-bool allows_tf32();
-
 /// `bias` with leading dimensions of 1 up to four.
 inline Tensor four_dimensional(Tensor bias) {
   while (bias.defined() && bias.dim() < 4) bias = bias.unsqueeze(0);

@@ -1,6 +1,6 @@
 // The private attention ops below autograd: they allocate the results and run a kernel.
-#include <ATen/Context.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/searchsorted.h>
 #include <torch/library.h>
 
@@ -13,14 +13,64 @@ namespace {
 using kernels::attention::kBlock;
 using kernels::attention::View;
 
-/// Kernels take any strides but the last.
-Tensor with_dense_rows(const Tensor& t) {
-  return t.stride(3) == 1 || t.size(3) == 1 ? t : dense(t, t.scalar_type());
-}
-
 View view_of(const Tensor& t) {
   if (!t.defined()) return {};
-  return {const_cast<void*>(t.const_data_ptr()), t.stride(0), t.stride(1), t.stride(2)};
+  const auto stride = [&](int dim) { return t.size(dim) > 1 ? t.stride(dim) : 0; };
+  return {const_cast<void*>(t.const_data_ptr()), stride(0), stride(1), stride(2)};
+}
+
+/// The rows that a path's kernels take. The CPU's need only be dense. A GPU moves 16 bytes at a
+/// time, so other rows are copied, and padded with zeros.
+class RowLayout {
+ public:
+  RowLayout(Path path, const Tensor& q)
+      : on_gpu_(path == Path::GpuKernel),
+        pack_(on_gpu_ ? kPackBytes / q.element_size() : 1),
+        width_(kernels::round_up(q.size(3), pack_)) {}
+
+  [[nodiscard]] int64_t width() const { return width_; }
+
+  [[nodiscard]] Tensor input(const Tensor& t) const {
+    if (t.size(3) < width_)
+      return dense(at::constant_pad_nd(t, {0, width_ - t.size(3)}), t.scalar_type());
+    return fits(t) ? t : dense(t, t.scalar_type());
+  }
+
+  /// Where a kernel writes `result`, which is new. `deliver` completes that.
+  [[nodiscard]] Tensor output(const Tensor& result) const {
+    if (result.size(3) == width_) return result;
+    return result.new_empty({result.size(0), result.size(1), result.size(2), width_});
+  }
+
+  static void deliver(const Tensor& result, const Tensor& written) {
+    if (!result.is_same(written)) result.copy_(written.narrow(3, 0, result.size(3)));
+  }
+
+ private:
+  static constexpr int64_t kPackBytes = 16;
+
+  [[nodiscard]] bool fits(const Tensor& t) const {
+    if (t.stride(3) != 1 && t.size(3) != 1) return false;
+    const View v = view_of(t);
+    return !on_gpu_ || (reinterpret_cast<uintptr_t>(v.data) % kPackBytes == 0 &&
+                        (v.batch_stride | v.head_stride | v.row_stride) % pack_ == 0 &&
+                        v.row_stride < kernels::kMaxStagedStride);
+  }
+
+  bool on_gpu_;
+  int64_t pack_;
+  int64_t width_;
+};
+
+/// The bias in the type of the sums, as [B, H, Lq, Lk]. A GPU needs one for an unusual scale.
+Tensor kernel_bias(const AttentionArguments& a, Path path) {
+  const at::ScalarType sums = sum_type(a.q.scalar_type());
+  Tensor bias = a.bias;
+  if (!bias.defined() && path == Path::GpuKernel &&
+      !(a.scale >= kernels::attention::kLeastGpuScale))
+    bias = a.q.new_zeros({1}, sums);
+  if (!bias.defined()) return bias;
+  return bias.to(sums).expand({a.q.size(0), a.q.size(1), a.q.size(2), a.k.size(2)});
 }
 
 /// [B, H, L, D], laid out as [B, L, H, D] where `like` is, so that merging the heads copies
@@ -34,22 +84,23 @@ Tensor buffer_like(const Tensor& like) {
 /// The arguments as a kernel reads them, kept alive for as long as it does.
 class KernelCall {
  public:
-  KernelCall(const AttentionArguments& a, const MaskPlan& plan, int64_t path, bool backward)
-      : launch_(static_cast<Path>(path), a.q.device()),
-        q_(with_dense_rows(a.q)),
-        k_(with_dense_rows(a.k)),
-        v_(with_dense_rows(a.v)) {
+  KernelCall(const AttentionArguments& a, const MaskPlan& plan, Path path, bool backward)
+      : launch_(path, a.q.device()),
+        rows_(path, a.q),
+        q_(rows_.input(a.q)),
+        k_(rows_.input(a.k)),
+        v_(rows_.input(a.v)),
+        bias_(kernel_bias(a, path)) {
     const at::ScalarType sums = sum_type(q_.scalar_type());
-    if (a.bias.defined())
-      bias_ = a.bias.to(sums).expand({q_.size(0), q_.size(1), q_.size(2), k_.size(2)});
     problem_ = {.plan = plan.for_kernel(q_.size(2)),
                 .batch = q_.size(0),
                 .heads = q_.size(1),
                 .key_heads = k_.size(1),
                 .queries = q_.size(2),
                 .keys = k_.size(2),
-                .width = q_.size(3),
+                .width = rows_.width(),
                 .dtype = kernel_type(q_.scalar_type()),
+                .tf32 = allows_tf32(),
                 .q = view_of(q_),
                 .k = view_of(k_),
                 .v = view_of(v_),
@@ -57,8 +108,14 @@ class KernelCall {
                 .bias_key_stride = bias_.defined() ? bias_.stride(3) : 0,
                 .scale = a.scale,
                 .dropout = dropout_rate({"sparse_attention", "q", q_}, a.dropout_p, a.seed)};
+    const int64_t longest = std::max({problem_.queries, problem_.keys, problem_.plan.entries});
+    TORCH_CHECK(path != Path::GpuKernel || longest <= kernels::attention::kMaxGpuLength,
+                "sparse_attention: the GPU kernel takes up to ", kernels::attention::kMaxGpuLength,
+                " queries, keys and blocks of a mask, but this call has ", longest);
     scratch_ = new_buffer({kernels().scratch_size(problem_, backward)}, q_.options().dtype(sums));
   }
+
+  [[nodiscard]] const RowLayout& rows() const { return rows_; }
 
   void run(kernels::attention::Forward forward) const {
     forward.scratch = write_pointer(scratch_);
@@ -76,6 +133,7 @@ class KernelCall {
   }
 
   KernelLaunch launch_;
+  RowLayout rows_;
   Tensor q_;
   Tensor k_;
   Tensor v_;
@@ -89,10 +147,10 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
   const Tensor shape = four_dimensional(bias);
   const kernels::attention::Plan p = plan.for_kernel(1);
   const auto longs = blocks.options().dtype(at::kLong);
-  const Tensor list =
-      at::searchsorted(plan.get(MaskPlan::ByQuery, MaskPlan::Offsets), at::arange(p.entries, longs),
-                       /*out_int32=*/false, /*right=*/true)
-          .sub(1);
+  // A plan from a GPU may end in unused entries. Their blocks are zeros, and go to the last list.
+  const Tensor offsets = plan.get(MaskPlan::ByQuery, MaskPlan::Offsets);
+  const Tensor list = at::searchsorted(offsets.slice(0, 1, -1), at::arange(p.entries, longs),
+                                       /*out_int32=*/false, /*right=*/true);
   const Tensor plane = list.div(p.query_blocks, "floor");
   // Where each entry lies along the four dimensions of the bias, in blocks for the last two.
   const std::array<Tensor, 4> places{plane.div(p.heads, "floor"), plane.remainder(p.heads),
@@ -142,8 +200,10 @@ std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tenso
                                   q.options().dtype(sum_type(q.scalar_type())));
   if (!holds_data(q)) return {out, stats};
   if (is_empty(a)) return {out.zero_(), stats.zero_()};
-  KernelCall(a, plan, path, /*backward=*/false)
-      .run(kernels::attention::Forward{view_of(out), write_pointer(stats)});
+  const KernelCall call(a, plan, static_cast<Path>(path), /*backward=*/false);
+  const Tensor written = call.rows().output(out);
+  call.run(kernels::attention::Forward{view_of(written), write_pointer(stats)});
+  RowLayout::deliver(out, written);
   return {out, stats};
 }
 
@@ -176,12 +236,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
                                                  p.repeats, p.entries, kBlock, kBlock},
                                                 sums)
                                   : Tensor();
-  const std::array saved{with_dense_rows(grad_out), with_dense_rows(out),
+  const KernelCall call(a, plan, static_cast<Path>(path), /*backward=*/true);
+  const RowLayout& rows = call.rows();
+  const std::array saved{rows.input(grad_out), rows.input(out),
                          dense(stats, sum_type(q.scalar_type()))};
-  KernelCall(a, plan, path, /*backward=*/true)
-      .run(kernels::attention::Backward{
-          view_of(saved[0]), view_of(saved[1]), read_pointer(saved[2]), view_of(grads[0]),
-          view_of(grads[1]), view_of(grads[2]), write_pointer(blocks)});
+  const std::array written{rows.output(grads[0]), rows.output(grads[1]), rows.output(grads[2])};
+  call.run(kernels::attention::Backward{
+      view_of(saved[0]), view_of(saved[1]), read_pointer(saved[2]), view_of(written[0]),
+      view_of(written[1]), view_of(written[2]), write_pointer(blocks)});
+  for (size_t i = 0; i < grads.size(); ++i) RowLayout::deliver(grads.at(i), written.at(i));
   return {grads[0], grads[1], grads[2],
           bias_grad ? bias_gradient(blocks, plan, a.bias) : no_bias_grad()};
 }
@@ -190,11 +253,6 @@ static_assert(std::is_same_v<decltype(forward), AttentionForward>);
 static_assert(std::is_same_v<decltype(backward), AttentionBackward>);
 
 }  // namespace
-
-bool allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
-}
 
 TORCH_LIBRARY_FRAGMENT(hearth, m) {
   m.def(

@@ -108,9 +108,10 @@ class Ffn {
       if (dual) {
         const Tensor rows = with_aligned_rows(n);
         const Tensor weight = with_aligned_rows(w_gate_up_);
-        launch_.kernels().ffn->dual_product({gate(pre, h), rows.size(1), read_pointer(rows),
-                                             read_pointer(weight), read_pointer(bias)},
-                                            launch_.stream());
+        launch_.kernels().ffn->dual_product(
+            {gate(pre, h), rows.size(1), allows_tf32(), read_pointer(rows), read_pointer(weight),
+             read_pointer(bias)},
+            launch_.stream());
       } else {
         products_.run(pre, n, gate_up, bias);
         launch_.kernels().ffn->gate(gate(pre, h), launch_.stream());

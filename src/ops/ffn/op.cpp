@@ -130,7 +130,8 @@ Trial trial_like(const FfnArguments& a, bool dual) {
   if (!holds_data(a.x)) return {};
   const int64_t width = trial_width(a.x, a.w_down.size(0));
   const int64_t hidden = a.w_down.size(1) * a.x.element_size() % 16 == 0 ? 72 : 67;
-  return {static_cast<int>((width * 100 + hidden) * 2 + int{dual}),
+  const int product = dual ? 1 + int{allows_tf32()} : 0;
+  return {static_cast<int>((width * 100 + hidden) * 3 + product),
           [=, dtype = a.x.scalar_type()](Path path, c10::Device device) {
             TrialData data(path, device, dtype);
             const double scale = 1 / std::sqrt(static_cast<double>(width));
