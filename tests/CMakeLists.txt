@@ -26,6 +26,7 @@ endfunction()
 hearth_add_test_objects(hearth_op_tests
   support/paths.cpp
   emulator/emulator_test.cpp
+  ops/attention_range_test.cpp
   ops/attention_test.cpp
   ops/ffn_test.cpp
   ops/gat_test.cpp)

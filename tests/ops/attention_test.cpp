@@ -83,7 +83,7 @@ RUN_ON_EVERY_PATH(Attention);
 TEST_P(Attention, MatchesFloat64OnEveryCase) {
   for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble}) {
     for (const CaseLine& line : CaseLine::read("attention")) {
-      if (!takes(dtype) || (GetParam().path == Path::GpuKernel && line.count("width") > 128))
+      if (!takes(dtype) || (GetParam().path == Path::GpuKernel && line.count("width") > 256))
         continue;
       SCOPED_TRACE(c10::str(dtype, ' ', line.text()));
       const Case c = case_from(line, dtype);

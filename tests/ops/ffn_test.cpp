@@ -4,6 +4,7 @@
 #include <hearth/runtime/hardware_manager.hpp>
 
 #include "support/paths.hpp"
+#include "support/tf32.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -62,6 +63,20 @@ TEST_P(Ffn, MatchesFloat64OnEveryCase) {
       const PathGuard reference(Path::Composite);
       expect_all_close(actual, c.run(device(), at::kDouble, false), tolerance_for(dtype));
     }
+  }
+}
+
+TEST_P(Ffn, TheDualProductRoundsToTf32OnlyWhereThatIsAllowed) {
+  if (GetParam().detail != "emulated_sm80") GTEST_SKIP() << "is for the emulated card with TF32";
+  for (const CaseLine& line : CaseLine::read("ffn")) {
+    if (!line.flag("dual")) continue;
+    const Case c(line, at::kFloat);
+    const Tensor exact = c.run(device(), at::kFloat, true)[0];
+    const AllowTf32 tf32;
+    const Tensor rounded = c.run(device(), at::kFloat, true)[0];
+    expect_route("gated_ffn");
+    EXPECT_TRUE(close(rounded, exact, 2e-3)) << line.text();
+    EXPECT_FALSE(close(rounded, exact, 2e-6)) << line.text();
   }
 }
 
