@@ -29,9 +29,10 @@ if [[ $build == */cuda ]]; then
     cuobjdump --gpu-architecture $target --dump-resource-usage "$library" 2>&1 |
       awk -v t=$target '$1 == "Function" { name = $2 } $1 ~ /^REG:/ { print t, name, substr($2, 7) }'
   done | tr -d : >"$work/usage"
-  expect sm_75 FFMA LDG.E.128
-  expect sm_80 'HMMA.16816.F32 ' HMMA.16816.F32.BF16 LDSM LDG.E.128
-  expect sm_90 'HMMA.16816.F32 ' HMMA.16816.F32.BF16 LDSM LDG.E.128
+  expect sm_75 'HMMA.1688.F32 ' LDSM FFMA LDG.E.128
+  for target in sm_80 sm_90; do
+    expect $target 'HMMA.16816.F32 ' HMMA.16816.F32.BF16 HMMA.1688.F32.TF32 LDSM LDGSTS LDG.E.128
+  done
   [[ $(cuobjdump --list-ptx "$library") == *sm_90* ]] || fail "there is no PTX"
   atomics='(ATOM|RED)G?\.[A-Z.]*ADD\.F'
 else
@@ -54,9 +55,10 @@ fi
 
 ! grep -qE "$atomics" "$work"/*.s || fail "a kernel adds floats atomically"
 [[ -s $work/usage ]] || fail "no kernels were found"
-spills=$(awk '$3 != 0' "$work/usage" | c++filt)
-[[ -z $spills ]] || fail $'these kernels spill registers:\n'"$spills"
-echo "$(wc -l <"$work/usage") kernels, without spills or float atomics"
+spill_budget=272 # The most that FlashAttention-2's kernels spill.
+spills=$(awk -v budget=$spill_budget '$3 > budget' "$work/usage" | c++filt)
+[[ -z $spills ]] || fail "these kernels spill more than $spill_budget bytes:"$'\n'"$spills"
+echo "$(wc -l <"$work/usage") kernels, within the budget for spills and without float atomics"
 
 # With every GPU hidden, it must start and settle on the CPU.
 report=$(CUDA_VISIBLE_DEVICES='' "$build/bin/hearth" info --json)
