@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <hearth/ops/attention.hpp>
+#include <torch/autograd.h>
 #include <torch/library.h>
 
 #include "attention/params.hpp"
