@@ -25,7 +25,8 @@ std::vector<InstalledGpu> read_installed_gpus(const std::filesystem::path& root)
   namespace fs = std::filesystem;
   std::vector<InstalledGpu> cards;
   std::error_code absent;
-  for (const fs::path device : fs::directory_iterator(root / "sys/bus/pci/devices", absent)) {
+  for (const auto& entry : fs::directory_iterator(root / "sys/bus/pci/devices", absent)) {
+    const fs::path& device = entry.path();
     const std::string vendor = first_word_of(device / "vendor");
     if (vendor != kNvidiaVendor && vendor != kAmdVendor) continue;
     const std::string kind = first_word_of(device / "class");
