@@ -27,6 +27,7 @@ PATTERNS = [
     "CompiledStep.*",
     "CompiledModel.*",
     "OneRank.*",
+    "*OnAGpu.*",
 ]
 OPS_ON_A_CARD = "*/gpu"
 

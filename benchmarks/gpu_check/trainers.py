@@ -20,7 +20,6 @@ def gat_arguments(data: Path | None, steps: int) -> list[object]:
 
 
 def lm_arguments(text: Path | None, steps: int) -> list[object]:
-    """With a window, which keeps float32 attention on Hearth's kernel."""
     rate = ["--lr", LM_RATE, "--warmup", 0]
     rest = ["--steps", steps, "--window", 24, "--sample", 0]
     return [*rate, *rest, *(["--text", text] if text else [])]
@@ -45,10 +44,12 @@ def expect_to_follow(actual: Sequence[float], expected: Sequence[float], toleran
     return max(errors)
 
 
-def train(deadline: Deadline, command: list[object], device: str, precision: str) -> list[float]:
+def train(
+    deadline: Deadline, name: str, command: list[object], device: str, precision: str
+) -> list[float]:
     # Each device draws its own random numbers, so dropout would set the runs apart.
     options = ["--device", device, "--precision", precision, "--dropout", 0, "--json"]
-    what = f"{Path(str(command[0])).name} on {device}"
+    what = f"{name} on {device}"
     output = deadline.run(what, *command, *options)
     results = [json.loads(line) for line in output.splitlines() if line.startswith('{"')]
     if not results or results[-1]["device"] != device:
@@ -70,14 +71,16 @@ def compare_with_cpu(deadline: Deadline, programs: Path, device: str, data: Path
     lm = [programs / "train_lm", *lm_arguments(text, STEPS), "--layers", 2]
     lm_data = "Tiny Shakespeare" if text else "generated"
     runs = [("train_gat", "Cora" if cora else "generated", gat), ("train_lm", lm_data, lm)]
+    # Only this run is sure to keep attention on Hearth's kernels, and not hand it to LibTorch.
+    runs.append(("train_lm, deterministic", lm_data, ["env", "HEARTH_DETERMINISTIC=1", *lm]))
     if device != "cpu":
         runs.append(("train_lm --compile", lm_data, [*lm, "--compile"]))
     lines = ["| Run | Data | Precision | Largest relative difference from the CPU's losses |"]
     lines += ["|---|---|---|---|"]
     for name, source, command in runs:
-        expected = train(deadline, command, "cpu", "fp32")
+        expected = train(deadline, name, command, "cpu", "fp32")
         for precision, tolerance in TOLERANCES.items():
-            actual = train(deadline, command, device, precision)
+            actual = train(deadline, name, command, device, precision)
             try:
                 error = expect_to_follow(actual, expected, tolerance)
             except Failure as failure:
