@@ -84,4 +84,6 @@ def unpack(file: Path, folder: Path) -> list[str]:
     found = {str(so.parent) for name in LOADED_BY_PATH for so in (folder / name).rglob("*.so.*")}
     search = [*sorted(found), os.environ.get("LD_LIBRARY_PATH", "")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
-    return ["-DCMAKE_PREFIX_PATH=" + ";".join(str(folder / name / "usr") for name in LIBRARIES)]
+    prefixes = ";".join(str(folder / name / "usr") for name in LIBRARIES)
+    # An earlier run may have found a GoogleTest that lacks GoogleMock.
+    return [f"-DCMAKE_PREFIX_PATH={prefixes}", "-UGTest_DIR"]

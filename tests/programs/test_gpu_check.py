@@ -181,7 +181,7 @@ def test_a_bundle_holds_each_library_and_the_data(
     bundle.pack(tmp_path / "bundle.tar.gz", tmp_path / "data")
 
     there = tmp_path / "there"
-    (prefixes,) = bundle.unpack(tmp_path / "bundle.tar.gz", there)
+    prefixes = bundle.unpack(tmp_path / "bundle.tar.gz", there)[0]
     assert str(there / "boost" / "usr") in prefixes.split(";")
     assert str(there / "hwloc" / "usr" / "lib") in os.environ["LD_LIBRARY_PATH"].split(":")
     packed = sorted(file.name.split(".")[0] for file in (there / "hwloc").rglob("*.so.1"))
