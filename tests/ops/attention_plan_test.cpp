@@ -136,6 +136,21 @@ TEST_P(DevicePlanner, MatchesTheHostOnRandomMasks) {
   }
 }
 
+TEST_P(DevicePlanner, SpareEntriesAddNothingToABiasGradient) {
+  const std::vector<Tensor> values{at::randn({2, 1, 130, 8}), at::randn({2, 1, 130, 130})};
+  const auto run = [&](c10::Device device) {
+    const auto in = leaves(values, device);
+    const Tensor ids = torch::tensor({{64}, {100}}).le(at::arange(130)).to(device, at::kLong);
+    return with_gradients(
+        {sparse_attention(in[0], in[0], in[0], AttentionMask::documents(ids), {.bias = in[1]})},
+        in);
+  };
+  const std::vector<Tensor> expected = run(at::kCPU);
+  const auto entered = GetParam().enter();
+  const PathGuard forced(Path::GpuKernel);
+  expect_all_close(run(GetParam().device), expected, 1e-4);
+}
+
 class PlansOnAGpu : public ::testing::Test {
  protected:
   /// Forward and backward.

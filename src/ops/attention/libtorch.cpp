@@ -287,7 +287,7 @@ class SecondOrder : public torch::autograd::Function<SecondOrder> {
 Tensor call_peer(Peer peer, const AttentionArguments& a, const MaskSource& mask,
                  const Trimmed& part) {
   if (peer == Peer::SdpaWithArray) return call_with_array(a, *mask.rule);
-  const Tensor out = call_on_band(peer, trimmed(a, part), part);
+  Tensor out = call_on_band(peer, trimmed(a, part), part);
   if (part.queries.size() == a.q.size(2)) return out;
   return at::constant_pad_nd(out, {0, 0, part.queries.first, a.q.size(2) - 1 - part.queries.last});
 }
