@@ -188,10 +188,17 @@ TEST_F(PlansOnAGpu, DecodingMakesTheHostWaitForNothing) {
 }
 
 TEST_F(PlansOnAGpu, EachCallRecordsItsStreamOnThePlan) {
-  attend(5, 5, AttentionMask::causal());
-  const HostWaits waits;
-  attend(5, 5, AttentionMask::causal());
-  EXPECT_EQ(waits.calls("hearth::record_stream"), 1);
+  const Tensor x = at::ones({1, 1, 5, 8});
+  for (const Path path : {Path::GpuKernel, Path::Composite}) {
+    for (const bool inference : {false, true}) {
+      const PathGuard forced(path);
+      sparse_attention(x, x, x, AttentionMask::causal());
+      const c10::InferenceMode mode(inference);
+      const HostWaits waits;
+      sparse_attention(x, x, x, AttentionMask::causal());
+      EXPECT_EQ(waits.calls("hearth::record_stream"), 1) << inference;
+    }
+  }
 }
 
 TEST_F(PlansOnAGpu, TheCompositePathReadsThePlanOnceInEachDirection) {

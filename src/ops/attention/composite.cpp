@@ -180,6 +180,7 @@ class Chunks {
 
 Tensor attention_composite(const AttentionArguments& a) {
   const NoAutocast no_autocast;
+  record_stream(a.plan);  // Backward runs on this stream too.
   return Chunks(a).attend_all({a.q, a.k, a.v, four_dimensional(a.bias)});
 }
 

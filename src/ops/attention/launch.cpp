@@ -108,6 +108,7 @@ class KernelCall {
                 .bias_key_stride = bias_.defined() ? bias_.stride(3) : 0,
                 .scale = a.scale,
                 .dropout = dropout_rate({"sparse_attention", "q", q_}, a.dropout_p, a.seed)};
+    record_stream(a.plan);
     const int64_t longest = std::max({problem_.queries, problem_.keys, problem_.plan.entries});
     TORCH_CHECK(path != Path::GpuKernel || longest <= kernels::attention::kMaxGpuLength,
                 "sparse_attention: the GPU kernel takes up to ", kernels::attention::kMaxGpuLength,

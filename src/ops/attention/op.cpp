@@ -64,7 +64,6 @@ class AttentionFunction : public torch::autograd::Function<AttentionFunction> {
     static const auto op = find_op<AttentionForward>("hearth::_attention_forward");
     variable_list saved{q, k, v, bias.value_or(Tensor()), c.seed.value_or(Tensor())};
     variable_list results;
-    record_stream(c.plan);  // Backward runs on this stream too.
     if (c.path == static_cast<int64_t>(Path::Composite)) {
       results = {attention_composite({q, k, v, c.plan, saved[3], c.scale, c.dropout_p, saved[4]}),
                  q.new_empty({0})};
