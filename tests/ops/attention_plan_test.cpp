@@ -226,20 +226,21 @@ TEST_F(PlansOnAGpu, TheHostPlansWhatWouldNeedTooMuchRoom) {
   EXPECT_EQ(waits.count(), 1);
 }
 
-TEST_F(PlansOnAGpu, TheHostPlansWhereABiasGradientWouldFillTheSpareRoom) {
-  const PathGuard composite(Path::Composite);  // Which waits once itself.
-  attend(1, 1, AttentionMask::key_padding(torch::tensor({1})));
-  const auto waits_for = [](int64_t heads, bool needs_gradient) {
-    const Tensor x = at::ones({1, heads, 2048, 1});
-    const Tensor bias = at::zeros({2048}).requires_grad_(needs_gradient);
-    const AttentionMask mask = AttentionMask::documents(at::arange(2048).div(64, "floor"));
-    const HostWaits waits;
-    sparse_attention(x, x, x, mask, {.bias = bias});
-    return waits.count();
+TEST_F(PlansOnAGpu, ALargeBiasGradientLeavesOutTheSpareEntries) {
+  // The plan has room for 130 blocks in each head, and uses one.
+  constexpr int64_t kKeys = 130 * kBlock;
+  const Tensor keep = at::arange(kKeys).lt(5).view({1, kKeys});
+  const auto gradient = [&](int64_t heads) {
+    const Tensor k = at::arange(kKeys, at::kFloat).remainder(3).view({1, 1, kKeys, 1});
+    const Tensor bias = at::zeros({kKeys}).requires_grad_();
+    const Tensor q = at::ones({1, heads, 1, 1});
+    return torch::autograd::grad({sparse_attention(q, k, k, keep, {.bias = bias}).sum()},
+                                 {bias})[0];
   };
-  EXPECT_EQ(waits_for(20, false), 1);
-  EXPECT_EQ(waits_for(2, true), 1);
-  EXPECT_EQ(waits_for(20, true), 2);
+  const Tensor of_one_head = gradient(1);
+  const HostWaits waits;
+  EXPECT_TRUE(close(gradient(128), 128 * of_one_head));
+  EXPECT_THAT(waits.names(), ::testing::Contains("hearth::read_on_host").Times(1));
 }
 
 TEST_F(PlansOnAGpu, TheHostPlansAMaskOfTooManyRules) {

@@ -79,13 +79,6 @@ const detail::MaskRule& detail::MaskAccess::rule(const AttentionMask& mask) {
   return *mask.state_->rule;
 }
 
-std::vector<at::Tensor> detail::MaskAccess::exact_plan(const AttentionMask& mask, int64_t queries,
-                                                       int64_t keys, c10::Device device) {
-  return mask.state_->plan_for(
-      {queries, keys, device, nullptr}, StreamMark::is_recording(device),
-      [&] { return plan_mask(rule(mask), queries, keys, device, /*exact=*/true); });
-}
-
 AttentionMask::AttentionMask(detail::Rule rule)
     : state_(rule->signature.empty() ? std::make_shared<State>(std::move(rule))
                                      : State::shared_for(std::move(rule))) {}

@@ -216,20 +216,6 @@ Tensor without_plan(AttentionArguments a, const AttentionMask& mask) {
                                    }});
 }
 
-/// A bias's gradient takes a block of floats for each head and each entry of the plan, spare ones
-/// too. Where that could be large, it is worth waiting for a plan without them.
-std::vector<Tensor> plan_for_call(const Tensor& q, const Tensor& k, const Tensor& bias,
-                                  const AttentionMask& mask) {
-  constexpr int64_t kMostBlocksUnasked = 16384;  // 256 MiB
-  const int64_t queries = q.size(2);
-  const int64_t keys = k.size(2);
-  const MaskRule& rule = MaskAccess::rule(mask);
-  const bool exact = is_gpu(q.device()) && needs_grad(bias) && !rule.band(queries, keys) &&
-                     q.size(0) * q.size(1) * rule.count(queries, keys).kept > kMostBlocksUnasked;
-  return exact ? MaskAccess::exact_plan(mask, queries, keys, q.device())
-               : mask.plan(queries, keys, q.device());
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hearth, m) {
@@ -257,7 +243,7 @@ at::Tensor sparse_attention(const at::Tensor& q, const at::Tensor& k, const at::
   at::Tensor out =
       detail::without_plan({q, k, v, {}, options.bias, scale, options.dropout_p}, mask);
   if (out.defined()) return out;
-  return op.call(q, k, v, detail::plan_for_call(q, k, options.bias, mask),
+  return op.call(q, k, v, mask.plan(q.size(2), k.size(2), q.device()),
                  detail::if_defined(options.bias), options.scale, options.dropout_p);
 }
 

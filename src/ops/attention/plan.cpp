@@ -33,11 +33,10 @@ void check_lengths(const MaskRule& rule, int64_t queries, int64_t keys) {
 }
 
 std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t keys,
-                              c10::Device device, bool exact) {
+                              c10::Device device) {
   check_lengths(rule, queries, keys);
   device = with_index(device);
-  if (!exact && is_gpu(device) && fits_device_planner(rule, queries, keys) &&
-      runs_on_device(rule, device))
+  if (is_gpu(device) && fits_device_planner(rule, queries, keys) && runs_on_device(rule, device))
     return plan_on_device(rule, queries, keys, device);
   TORCH_CHECK(!StreamMark::is_recording(device),
               "AttentionMask: the host must plan this mask, which it cannot do during a graph "
@@ -114,6 +113,15 @@ MaskPlan::MaskPlan(const ArgumentCheck& check, at::TensorList tensors) : tensors
                     bits().sym_size(0) == fact(BitWords) && fact(Zero) == 0,
                 check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
   }
+}
+
+std::vector<Tensor> MaskPlan::without_spare_entries() const {
+  const int64_t used = *read_on_host(get(ByQuery, Offsets).select(0, -1)).const_data_ptr<int64_t>();
+  std::vector<Tensor> tensors = tensors_.vec();
+  for (size_t i = 0; i < kBits; ++i) {
+    if (i % kArrays != Offsets) tensors[i] = tensors[i].narrow(0, 0, used);
+  }
+  return tensors;
 }
 
 kernels::attention::Plan MaskPlan::for_kernel(int64_t call_queries) const {

@@ -14,9 +14,8 @@ void check_lengths(const MaskRule& rule, int64_t queries, int64_t keys);
 c10::Device with_index(c10::Device device);
 
 /// On `device` itself where that is a GPU and the plan's bounds are small, and else on the host.
-/// An `exact` plan, which has no spare room, is always the host's.
 std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t keys,
-                              c10::Device device, bool exact = false);
+                              c10::Device device);
 
 /// This waits for a GPU only to read those of the rule's tensors that lie on one.
 std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t keys,
@@ -67,6 +66,9 @@ class MaskPlan {
   [[nodiscard]] static c10::SymInt blocks_in(const c10::SymInt& length) {
     return (length + (kernels::attention::kBlock - 1)) / kernels::attention::kBlock;
   }
+
+  /// The same plan without the spare entries that a GPU may leave. It waits for the device.
+  [[nodiscard]] std::vector<Tensor> without_spare_entries() const;
 
   [[nodiscard]] kernels::attention::Plan for_kernel(int64_t call_queries) const;
 

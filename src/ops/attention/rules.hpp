@@ -74,9 +74,6 @@ using Rule = std::shared_ptr<const MaskRule>;
 
 struct MaskAccess {
   static const MaskRule& rule(const AttentionMask& mask);
-  /// A plan without spare room. The host makes it, and so waits for the mask's tensors.
-  static std::vector<at::Tensor> exact_plan(const AttentionMask& mask, int64_t queries,
-                                            int64_t keys, c10::Device device);
 };
 
 // These validate their arguments. attention_mask.hpp says what each one keeps.
