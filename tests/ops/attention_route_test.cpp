@@ -149,6 +149,8 @@ class Rerouted : public ::testing::Test {
   }
 
   static void choose(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+    TORCH_CHECK(first_choice != at::SDPBackend::math || at::globalContext().userEnabledMathSDP(),
+                "No available kernel");
     const bool needs_array =
         !stack->at(3).isNone() && first_choice != at::SDPBackend::cudnn_attention;
     *stack = {
@@ -312,6 +314,13 @@ TEST_F(Rerouted, DeterministicCallsAndForcedPathsStay) {
   EXPECT_EQ(run(in, AttentionMask::causal()), "");
   const PathGuard forced(Path::LibTorch);
   EXPECT_EQ(run(in, AttentionMask::causal()), kSdpa);
+}
+
+TEST_F(Rerouted, ACallStaysWhereLibTorchHasNoBackEndLeft) {
+  first_choice = at::SDPBackend::math;
+  at::globalContext().setSDPUseMath(false);
+  const auto undo = c10::make_scope_exit([] { at::globalContext().setSDPUseMath(true); });
+  EXPECT_EQ(run(inputs(20, 20), AttentionMask::window(5, 0)), "");
 }
 
 TEST_F(Rerouted, AFlashKernelWithOtherWindowsIsNotUsed) {

@@ -95,11 +95,32 @@ AttentionArguments trimmed(AttentionArguments a, const Trimmed& part) {
   return a;
 }
 
+/// Keeps warnings from the user.
+struct Listener : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override { warned = true; }
+  bool warned = false;
+};
+
 bool is_grouped(const AttentionArguments& a) { return a.q.size(1) != a.k.size(1); }
 
+/// Where the user has turned off the math back end, LibTorch warns and throws if no other fits.
+at::SDPBackend ask_sdpa(const AttentionArguments& a, const OptionalTensor& keep, bool causal) {
+  const auto ask = [&] {
+    return static_cast<at::SDPBackend>(
+        at::_fused_sdp_choice(a.q, a.k, a.v, keep, a.dropout_p, causal, a.scale, is_grouped(a)));
+  };
+  if (at::globalContext().userEnabledMathSDP()) return ask();
+  Listener quiet;
+  const c10::WarningUtils::WarningHandlerGuard guard(&quiet);
+  try {
+    return ask();
+  } catch (const c10::Error&) {
+    return at::SDPBackend::error;
+  }
+}
+
 Fused sdpa_choice(const AttentionArguments& a, const OptionalTensor& keep, bool causal) {
-  switch (static_cast<at::SDPBackend>(
-      at::_fused_sdp_choice(a.q, a.k, a.v, keep, a.dropout_p, causal, a.scale, is_grouped(a)))) {
+  switch (ask_sdpa(a, keep, causal)) {
     case at::SDPBackend::flash_attention: return Fused::Flash;
     case at::SDPBackend::efficient_attention: return Fused::Efficient;
     case at::SDPBackend::cudnn_attention: return Fused::Cudnn;
@@ -222,10 +243,7 @@ bool is_trusted(Peer peer, MaskForm form, const Tensor& like) {
              : call_on_band(peer, a, trim(rule->band(kQueries, kKeys), kQueries, kKeys))});
   };
   // The check's own warning would say that the composite path takes over.
-  struct Listener : c10::WarningHandler {
-    void process(const c10::Warning& /*warning*/) override { warned = true; }
-    bool warned = false;
-  } listener;
+  Listener listener;
   std::string obstacle;
   {
     const c10::WarningUtils::WarningHandlerGuard guard(&listener);
