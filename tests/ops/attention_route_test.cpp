@@ -52,7 +52,7 @@ TEST(AttentionRoute, FollowsItsTable) {
       {mi300({.form = CausalBottomRight}), Peer::Flash, kGoes},
       // What no kernel of LibTorch's does as Hearth promises.
       {nothing({}), Peer::None, kStays},
-      {a100({.bias = true}), Peer::None, kStays},
+      {no_array({.bias = true}), Peer::None, kStays},
       {a100({.dropout_p = 1}), Peer::None, kStays},
       {a100({.deterministic = true}), Peer::Sdpa, kStays},
       {a100({.has_kernel = false, .deterministic = true}), Peer::Sdpa, kStays},
@@ -71,6 +71,8 @@ TEST(AttentionRoute, FollowsItsTable) {
        Peer::SdpaWithArray, kStays},
       {no_flash({.form = General, .kept_share = 0.1, .has_kernel = false, .width = 512}),
        Peer::SdpaWithArray, kGoes},
+      {a100({.bias = true}), Peer::SdpaWithArray, kStays},
+      {no_flash({.uses_matrix_units = false, .bias = true}), Peer::SdpaWithArray, kGoes},
       // Decoding.
       {a100({.queries = 1, .group = 4}), Peer::Sdpa, kGoes},
       {h100({.queries = 1}), Peer::Flash, kGoes},
@@ -137,7 +139,6 @@ class Rerouted : public ::testing::Test {
   static inline at::SDPBackend first_choice;
   static inline int64_t window_error;
 
- private:
   static std::vector<Tensor> derivatives(const Tensor& out, const std::vector<Tensor>& in) {
     const Tensor loss = out.square().sum();
     std::vector<Tensor> all = torch::autograd::grad({loss}, in, {}, /*retain_graph=*/true);
@@ -148,6 +149,7 @@ class Rerouted : public ::testing::Test {
     return all;
   }
 
+ private:
   static void choose(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
     TORCH_CHECK(first_choice != at::SDPBackend::math || at::globalContext().userEnabledMathSDP(),
                 "No available kernel");
@@ -244,6 +246,23 @@ TEST_F(Rerouted, MasksThatKeepMostBlocksGoAsAnArray) {
   EXPECT_EQ(run(inputs(70, 75, 1), padding & AttentionMask::causal()), kSdpa);
   EXPECT_EQ(run(inputs(70, 75), array), kSdpa);
   EXPECT_EQ(run(inputs(70, 75), AttentionMask::documents(at::arange(75).div(9, "floor"))), "");
+}
+
+TEST_F(Rerouted, AConstantBiasGoesInTheArray) {
+  const std::vector<Tensor> in = inputs(20, 30);
+  Tensor bias = at::randn({2, 20, 30});
+  bias[1][4] = -INFINITY;  // This query has no key left.
+  const auto results = [&](Path path, Path expected) {
+    const PathGuard forced(path);
+    const Tensor out =
+        sparse_attention(in[0], in[1], in[2], AttentionMask::causal(), {.bias = bias});
+    EXPECT_EQ(last_path().path, expected);
+    return derivatives(out, in);
+  };
+  expect_all_close(results(Path::Auto, Path::LibTorch), results(Path::Composite, Path::Composite),
+                   1e-4);
+  bias.requires_grad_();
+  results(Path::Auto, Path::GpuKernel);
 }
 
 TEST_F(Rerouted, AHeadThatIsTooWideGoesThereWithAnyMask) {

@@ -6,6 +6,7 @@
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/where.h>
 
 #include "ops/attention/attention.hpp"
 #include "ops/attention/route.hpp"
@@ -140,11 +141,17 @@ Fused direct_choice(const AttentionArguments& a, Fused first_choice) {
   return flash && a.q.size(3) % kFlashWidthStep == 0 ? Fused::Flash : Fused::None;
 }
 
-/// SDPA keeps an additive copy of the array for backward, in each layer.
+/// SDPA keeps an additive copy of the array for backward, in each layer. A bias becomes part of it,
+/// if it is constant and of q's type.
 bool array_fits(const MaskRule& rule, const AttentionArguments& a) {
   constexpr double kAlwaysAllowed = 1 << 24;
-  const double entries = static_cast<double>(rule.batch * rule.heads * a.k.size(2)) *
-                         static_cast<double>(rule.same_for_all_queries ? 1 : a.q.size(2));
+  std::array sizes{rule.batch, rule.heads, rule.same_for_all_queries ? 1 : a.q.size(2)};
+  if (const Tensor bias = four_dimensional(a.bias); bias.defined()) {
+    if (needs_grad(bias) || bias.scalar_type() != a.q.scalar_type()) return false;
+    for (int dim = 0; dim < 3; ++dim) sizes.at(dim) = std::max(sizes.at(dim), bias.size(dim));
+  }
+  const double entries =
+      static_cast<double>(sizes[0] * sizes[1] * sizes[2]) * static_cast<double>(a.k.size(2));
   return entries <= std::max(kAlwaysAllowed,
                              static_cast<double>(std::max(2 * a.q.numel(), rule.array_entries)));
 }
@@ -170,7 +177,8 @@ AttentionFacts gather_facts(const AttentionArguments& a, const MaskSource& mask,
       device_planner(a.q.device()) != nullptr && f.width <= kernels::attention::kMaxGpuHeadSize;
   f.uses_matrix_units =
       a.q.scalar_type() != at::kFloat || (platform == Platform::Cuda && allows_tf32());
-  const bool needs_no_array = part.form == MaskForm::Dense || part.form == MaskForm::CausalTopLeft;
+  const bool needs_no_array =
+      !f.bias && (part.form == MaskForm::Dense || part.form == MaskForm::CausalTopLeft);
   if (mask.rule != nullptr && !needs_no_array && array_fits(*mask.rule, a)) {
     f.with_array = sdpa_choice(a, a.q.new_empty({1, 1, 1, a.k.size(2)}, at::kBool), false);
     f.kept_share = static_cast<double>(mask.rule->count(a.q.size(2), a.k.size(2)).likely) /
@@ -207,11 +215,14 @@ Tensor call_on_band(Peer peer, const AttentionArguments& a, const Trimmed& part)
 }
 
 Tensor call_with_array(const AttentionArguments& a, const MaskRule& rule) {
-  const Tensor keep = array_on_device(rule, a.q.size(2), a.k.size(2), a.q.device());
+  Tensor array = array_on_device(rule, a.q.size(2), a.k.size(2), a.q.device());
+  constexpr double kHidden = -std::numeric_limits<double>::infinity();
+  if (a.bias.defined()) array = at::where(array, a.bias, kHidden).contiguous();
   // A query without keys is shown all of them, and then its result and gradient are cleared.
-  const Tensor has_keys = keep.any(3, /*keepdim=*/true);
-  return at::scaled_dot_product_attention(a.q, a.k, a.v, keep.logical_or_(has_keys.logical_not()),
-                                          a.dropout_p, /*is_causal=*/false, a.scale, is_grouped(a))
+  const Tensor has_keys = (a.bias.defined() ? array.ne(kHidden) : array).any(3, /*keepdim=*/true);
+  array.masked_fill_(has_keys.logical_not(), 1);
+  return at::scaled_dot_product_attention(a.q, a.k, a.v, array, a.dropout_p, /*is_causal=*/false,
+                                          a.scale, is_grouped(a))
       .mul(has_keys);
 }
 
@@ -270,6 +281,7 @@ class FirstOrderOnly : public torch::autograd::Function<FirstOrderOnly> {
 
 struct SecondOrderCall : torch::CustomClassHolder {
   std::function<std::vector<Tensor>()> plan;
+  Tensor bias;
   double scale = 1;
   double dropout_p = 0;
 };
@@ -295,8 +307,8 @@ class SecondOrder : public torch::autograd::Function<SecondOrder> {
                 "PathGuard(Path::GpuKernel) or PathGuard(Path::Composite), or set deterministic");
     const variable_list in = context->get_saved_variables();
     const std::vector<Tensor> plan = call->plan();
-    const variable_list found =
-        attention_composite_gradients({in[0], in[1], in[2], plan, Tensor(), call->scale}, grads[0]);
+    const variable_list found = attention_composite_gradients(
+        {in[0], in[1], in[2], plan, call->bias, call->scale}, grads[0]);
     // Not all of LibTorch's backward ops take an undefined gradient.
     return {grads[0].detach(), found[0], found[1], found[2], Tensor()};
   }
@@ -320,6 +332,7 @@ Tensor call_with_second_order(Peer peer, const AttentionArguments& a, const Mask
   }
   const auto call = c10::make_intrusive<SecondOrderCall>();
   call->plan = mask.plan;
+  call->bias = a.bias;
   call->scale = a.scale;
   call->dropout_p = a.dropout_p;
   return SecondOrder::apply(call_peer(peer, gated, mask, part), a.q, a.k, a.v, call);

@@ -22,11 +22,10 @@ bool has_few_queries(const AttentionFacts& f) {
 }
 
 Peer find_peer(const AttentionFacts& f) {
-  // A bias may be float32 beside half precision, and may leave a query without keys.
-  if (f.bias || f.dropout_p >= 1) return Peer::None;
+  if (f.dropout_p >= 1) return Peer::None;
   const bool cuda = f.platform == Platform::Cuda;
   const bool flash = f.direct == Fused::Flash;
-  switch (f.form) {
+  switch (f.bias ? MaskForm::General : f.form) {
     case MaskForm::Dense:
       // cuDNN builds a graph for each pair of lengths, and decoding has a new pair for each token.
       if (f.plain == Fused::Cudnn && flash && has_few_queries(f)) return Peer::Flash;

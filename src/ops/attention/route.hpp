@@ -29,7 +29,7 @@ struct AttentionFacts {
 
   /// What `scaled_dot_product_attention` would run without a mask array.
   Fused plain = Fused::None;
-  /// What it would run with one. None if the array would be too large.
+  /// What it would run with one. None if it would be too large, or cannot hold the bias.
   Fused with_array = Fused::None;
   /// The kernel that may be called by its own op, which aligns at the bottom right.
   Fused direct = Fused::None;
