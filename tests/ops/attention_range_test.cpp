@@ -117,7 +117,7 @@ TEST_P(AttentionRange, ReachesOffsetsPast32Bits) {
 }
 
 TEST_P(AttentionRange, RoundsToTf32OnlyWhereThatIsAllowed) {
-  if (GetParam().detail != "emulated_sm80") GTEST_SKIP() << "is for the emulated card with TF32";
+  if (!has_tf32(GetParam())) GTEST_SKIP() << "is for a card with TF32";
   for (const auto& [queries, width] : {std::pair{70, 24}, {3, 64}, {20, 72}, {3, 72}, {20, 136}}) {
     const std::vector in{at::randn({1, 2, queries, width}), at::randn({1, 1, 70, width}),
                          at::randn({1, 1, 70, width})};

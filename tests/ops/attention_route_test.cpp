@@ -360,5 +360,42 @@ TEST_F(Rerouted, ChecksItsArgumentsAndFollowsAutocast) {
   EXPECT_EQ(last_path().path, Path::LibTorch);
 }
 
+/// On a card, as under `./dev gpu-check`, this meets LibTorch's real kernels.
+TEST(ReroutedOnAGpu, EachFormMatchesFloat64) {
+  const c10::Device device = test_device();
+  const AttentionMask causal = AttentionMask::causal();
+  const std::vector<std::tuple<int64_t, int64_t, AttentionMask>> calls{
+      {70, 90, {}},
+      {70, 70, causal},
+      {90, 70, causal},
+      {70, 90, causal},
+      {1, 90, causal},
+      {70, 90, AttentionMask::causal(Alignment::TopLeft)},
+      {70, 90, AttentionMask::window(20, 3)},
+      {70, 90, AttentionMask::key_padding(torch::tensor({0, 50}))}};
+  int rerouted = 0;
+  for (const auto& [queries, keys, mask] : calls) {
+    for (const auto& [dtype, key_heads] :
+         {std::pair{at::kHalf, 1}, {at::kHalf, 2}, {at::kFloat, 2}}) {
+      SCOPED_TRACE(c10::str(dtype, ", ", key_heads, " key heads\n", mask.picture(queries, keys)));
+      const std::vector given{at::randn({2, 2, queries, 32}).to(dtype),
+                              at::randn({2, key_heads, keys, 32}).to(dtype),
+                              at::randn({2, key_heads, keys, 32}).to(dtype)};
+      const auto in = leaves(given, device);
+      const Tensor out = sparse_attention(in[0], in[1], in[2], mask, {.scale = 0.2});
+      rerouted += int{last_path().path == Path::LibTorch};
+      const auto exact = leaves(given, at::kCPU, at::kDouble);
+      expect_all_close(
+          with_gradients({out}, in),
+          with_gradients({by_definition(exact, mask.to_dense(queries, keys), 0.2)}, exact),
+          2 * tolerance_for(dtype));
+    }
+  }
+  // Every NVIDIA card has a kernel for the six plain forms with as many key heads as heads.
+  if (device.is_cuda() && !at::Context::hasROCM()) {
+    EXPECT_GE(rerouted, 12);
+  }
+}
+
 }  // namespace
 }  // namespace hearth::testing

@@ -67,7 +67,7 @@ TEST_P(Ffn, MatchesFloat64OnEveryCase) {
 }
 
 TEST_P(Ffn, TheDualProductRoundsToTf32OnlyWhereThatIsAllowed) {
-  if (GetParam().detail != "emulated_sm80") GTEST_SKIP() << "is for the emulated card with TF32";
+  if (!has_tf32(GetParam())) GTEST_SKIP() << "is for a card with TF32";
   for (const CaseLine& line : CaseLine::read("ffn")) {
     if (!line.flag("dual")) continue;
     const Case c(line, at::kFloat);
