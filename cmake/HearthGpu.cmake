@@ -48,6 +48,10 @@ if(HEARTH_GPU_BACKEND STREQUAL "CUDA")
   set(HEARTH_GPU_RUNTIME CUDA::cudart)
 elseif(HEARTH_GPU_BACKEND STREQUAL "HIP")
   _hearth_choose_architectures("${_hearth_hip_architectures}" "gfx90a;gfx942;gfx1030;gfx1100;gfx1201")
+  # The host takes the tile shapes from the card's name, so the code must be built for that name.
+  if(HEARTH_GPU_ARCHITECTURES MATCHES "generic")
+    message(FATAL_ERROR "HEARTH_GPU_ARCHITECTURES is ${HEARTH_GPU_ARCHITECTURES}; name each card, such as gfx1201, and no generic target.")
+  endif()
   set(CMAKE_HIP_ARCHITECTURES "${HEARTH_GPU_ARCHITECTURES}")
   enable_language(HIP)
   # A ROCm LibTorch brings its own copy of the runtime, and a process must not load two.
