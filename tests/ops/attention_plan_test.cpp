@@ -1,6 +1,7 @@
 // Masks that are planned on a GPU: the same lists as the host's, and no waiting.
 #include <ATen/CPUGeneratorImpl.h>
 #include <hearth/ops/attention.hpp>
+#include <torch/autograd.h>
 
 #include <random>
 

@@ -146,7 +146,7 @@ HEARTH_DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
   using Wide __attribute__((may_alias)) = __uint128_t;
   using Long __attribute__((may_alias)) = uint64_t;
   if constexpr (sizeof(pack) % sizeof(Wide) == 0) {
-    const auto longs = bit_cast<Pack<uint64_t, sizeof(pack) / sizeof(Long)>>(pack);
+    const auto longs = bit_cast<Pack<uint64_t, sizeof(pack) / sizeof(uint64_t)>>(pack);
     HEARTH_UNROLL
     for (int i = 0; i < static_cast<int>(sizeof(pack) / sizeof(Wide)); ++i)
       reinterpret_cast<Wide*>(to)[i] = __uint128_t{longs[2 * i + 1]} << 64 | longs[2 * i];

@@ -150,7 +150,7 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
   const kernels::attention::Plan p = plan.for_kernel(1);
   const auto longs = blocks.options().dtype(at::kLong);
   // A plan from a GPU may end in unused entries. Their blocks are zeros, and go to the last list.
-  const Tensor offsets = plan.get(MaskPlan::ByQuery, MaskPlan::Offsets);
+  const Tensor& offsets = plan.get(MaskPlan::ByQuery, MaskPlan::Offsets);
   const Tensor list = at::searchsorted(offsets.slice(0, 1, -1), at::arange(p.entries, longs),
                                        /*out_int32=*/false, /*right=*/true);
   const Tensor plane = list.div(p.query_blocks, "floor");
