@@ -34,8 +34,6 @@ TEST(Emulator, PassesACorrectKernelAndCatchesAMissingBarrier) {
 TEST(Emulator, CatchesACopyThatIsNotCommittedOrNotWaitedFor) {
   for (const int wave : {32, 64}) EXPECT_FALSE(sample_is_right(Fault::LateWait, wave)) << wave;
   EXPECT_FALSE(sample_is_right(Fault::LateCommit, 32));
-  EXPECT_THAT([] { sample_is_right(Fault::NoWait, 32); },
-              ::testing::ThrowsMessage<std::runtime_error>(HasSubstr("never waited for")));
 }
 
 TEST(Emulator, CatchesAHardCodedWaveWidth) {
@@ -56,6 +54,7 @@ TEST(Emulator, CatchesOverrunsAndABarrierInABranch) {
   };
   EXPECT_THAT([] { sample_is_right(Fault::BarrierInBranch, 32); }, throws("deadlock"));
   EXPECT_THAT([] { sample_is_right(Fault::SharedOverrun, 32); }, throws("overran shared memory"));
+  EXPECT_THAT([] { sample_is_right(Fault::NoWait, 32); }, throws("never waited for"));
   int overruns = 0;
   const auto usual = std::exchange(emulator::on_overrun, [&] { ++overruns; });
   EXPECT_FALSE(sample_is_right(Fault::OutputOverrun, 32));

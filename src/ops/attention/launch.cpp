@@ -188,11 +188,13 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
       .view(bias.sizes());
 }
 
+bool is_empty(const AttentionArguments& a) { return a.q.numel() == 0 || a.k.numel() == 0; }
+
 /// A bias's gradient takes a block of floats for each head and each entry of the plan, spare ones
 /// too. Where that is much, it is worth one wait to leave those out.
 std::vector<Tensor> plan_for_bias_gradient(const AttentionArguments& a) {
   constexpr int64_t kMostBlocksUnasked = 16384;  // 256 MiB
-  if (!holds_data(a.q) || !is_gpu(a.q.device())) return a.plan.vec();
+  if (!holds_data(a.q) || is_empty(a) || !is_gpu(a.q.device())) return a.plan.vec();
   const MaskPlan plan = a.checked_plan();
   const kernels::attention::Plan p = plan.for_kernel(a.q.size(2));
   const int64_t blocks = a.q.size(0) / p.batch * a.q.size(1) / p.heads * p.repeats * p.entries;
@@ -201,8 +203,6 @@ std::vector<Tensor> plan_for_bias_gradient(const AttentionArguments& a) {
     return a.plan.vec();
   return plan.without_spare_entries();
 }
-
-bool is_empty(const AttentionArguments& a) { return a.q.numel() == 0 || a.k.numel() == 0; }
 
 std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v,
                                    at::TensorList plan_tensors, const OptionalTensor& bias,
@@ -230,7 +230,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   AttentionArguments a{
       q, k, v, plan_tensors, bias.value_or(Tensor()), scale, dropout_p, seed.value_or(Tensor())};
   const std::vector<Tensor> fitted =
-      bias_grad && !is_empty(a) ? plan_for_bias_gradient(a) : plan_tensors.vec();
+      bias_grad ? plan_for_bias_gradient(a) : plan_tensors.vec();
   a.plan = fitted;
   const MaskPlan plan = a.checked_plan();
   const ArgumentCheck check("sparse_attention's backward", "q", q);
