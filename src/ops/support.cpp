@@ -83,11 +83,6 @@ void ArgumentCheck::probability(const char* name, double p) const {
   TORCH_CHECK(p >= 0 && p <= 1, op_, ": ", name, " is ", p, "; expected a value from 0 to 1");
 }
 
-void synchronize(c10::Device device) {
-  if (device.is_cuda())
-    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
-}
-
 Tensor read_on_host(const Tensor& tensor) {
   RECORD_FUNCTION("hearth::read_on_host", c10::ArrayRef<const c10::IValue>());
   return tensor.to(at::kCPU).contiguous();

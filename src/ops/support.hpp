@@ -48,9 +48,6 @@ inline void check_not_tracing(const char* what) {
               " cannot be planned while tracing; make it once, outside the traced function");
 }
 
-/// Waits for all streams of a GPU. Does nothing for other devices.
-void synchronize(c10::Device device);
-
 /// A contiguous copy of `tensor` on the host, for which the host waits. An op gathers all that it
 /// must know into one such call. Profiles show it as `hearth::read_on_host`.
 Tensor read_on_host(const Tensor& tensor);
