@@ -96,15 +96,20 @@ hearth_add_library(hearth hearth
   distributed/rendezvous.cpp
   io/atomic_file.cpp
   runtime/accelerator_memory.cpp
+  runtime/buffer_snapshot.cpp
   runtime/cpu_memory.cpp
   runtime/grad_scaler.cpp
   runtime/gradients.cpp
   runtime/hardware_manager.cpp
   runtime/placement.cpp
+  runtime/replicas.cpp
   runtime/streak.cpp
   runtime/torch_gpu.cpp
+  runtime/trained.cpp
+  runtime/window.cpp
   train/batch_size.cpp
   train/checkpoint_file.cpp
+  train/closure.cpp
   train/compiled_model.cpp
   train/compiled_step.cpp
   train/fused_adam.cpp
@@ -112,7 +117,9 @@ hearth_add_library(hearth hearth
   train/safetensors.cpp
   train/sharded_sampler.cpp
   train/schedule.cpp
+  train/scheduler.cpp
   train/state_parts.cpp
+  train/step_hooks.cpp
   train/train_step.cpp
   train/training_state.cpp
   train/weights.cpp)

@@ -1,8 +1,6 @@
 #include <hearth/bench/stability.hpp>
 #include <torch/nn/module.h>
 
-#include "train/step_access.hpp"
-
 namespace hearth {
 namespace {
 
@@ -53,15 +51,11 @@ StabilityValidator::StabilityValidator(const torch::nn::Module& model,
 
 StabilityValidator::StabilityValidator(TrainStep& step, const StabilityOptions& options)
     : StabilityValidator(step.model(), options) {
-  auto& observer = detail::StepAccess::observer(step);
-  TORCH_CHECK(!observer, "StabilityValidator: this step already has one");
-  observer = [this](const at::Tensor& loss) { check(loss); };
+  hook_ = step.on_gradients([this](const at::Tensor& loss) { check(loss); });
   step_ = &step;
 }
 
-StabilityValidator::~StabilityValidator() {
-  if (step_ != nullptr) detail::StepAccess::observer(*step_) = nullptr;
-}
+StabilityValidator::~StabilityValidator() = default;
 
 void StabilityValidator::check(const at::Tensor& loss) {
   TORCH_CHECK(!loss.defined() || loss.numel() == 1, "StabilityValidator: the loss has shape ",

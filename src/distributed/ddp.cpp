@@ -1,3 +1,4 @@
+#include <hearth/device/log.hpp>
 #include <hearth/distributed/ddp.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
 #include <torch/csrc/autograd/autograd.h>
@@ -8,6 +9,7 @@
 #include <unordered_set>
 
 #include "distributed/connection.hpp"
+#include "runtime/trained.hpp"
 
 namespace hearth {
 namespace {
@@ -31,11 +33,16 @@ struct IgnoreWarnings : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-Tensors without_repeats(Tensors tensors) {
-  std::unordered_set<const void*> seen;
-  std::erase_if(tensors,
-                [&](const at::Tensor& t) { return !seen.insert(t.unsafeGetTensorImpl()).second; });
-  return tensors;
+/// A 1 for each tensor whose gradient must be averaged. A frozen one may have one from before.
+std::string trained_flags(const Tensors& tensors) {
+  std::string flags;
+  for (const at::Tensor& t : tensors) flags += t.requires_grad() || t.grad().defined() ? '1' : '0';
+  return flags;
+}
+
+std::string layout_of(const at::Tensor& t) {
+  return c10::str(t.sizes(), ' ', t.dtype(), " on ", t.device().type(),
+                  t.layout() != at::kStrided || t.is_contiguous() ? "" : ", not row-major");
 }
 
 std::vector<bool> with_sparse_gradients(const Tensors& parameters, const torch::nn::Module& root) {
@@ -61,9 +68,8 @@ void check_alike(detail::Ranks& ranks, const torch::nn::Module& module, int64_t 
   own << "buckets of " << bucket_bytes << " bytes\n";
   for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
     for (const auto& item : named) {
-      own << item.key() << ' ' << item->sizes() << ' ' << item->dtype() << " on "
-          << item->device().type() << (item->requires_grad() ? "" : ", not trained")
-          << (item->layout() != at::kStrided || item->is_contiguous() ? "\n" : ", not row-major\n");
+      own << item.key() << ' ' << layout_of(item.value())
+          << (item->requires_grad() ? "\n" : ", not trained\n");
     }
   }
   own << "nothing more\n";
@@ -90,6 +96,31 @@ std::vector<std::vector<size_t>> buckets_for(const Tensors& parameters,
   return buckets;
 }
 
+/// The sparse gradient of an embedding that was not used.
+at::Tensor no_rows_of(const at::Tensor& table) {
+  std::vector<int64_t> rows = table.sizes().vec();
+  rows[0] = 0;
+  return at::sparse_coo_tensor(at::empty({1, 0}, table.options().dtype(at::kLong)),
+                               at::empty(rows, table.options()), table.sizes());
+}
+
+/// For a scope. A tensor that is frozen on this rank must still take part if another trains it.
+class Unfrozen {
+ public:
+  explicit Unfrozen(const Tensors& tensors) {
+    std::ranges::remove_copy_if(tensors, std::back_inserter(frozen_), &at::Tensor::requires_grad);
+    for (const at::Tensor& tensor : frozen_) tensor.set_requires_grad(true);
+  }
+  ~Unfrozen() {
+    for (const at::Tensor& tensor : frozen_) tensor.set_requires_grad(false);
+  }
+  Unfrozen(const Unfrozen&) = delete;
+  Unfrozen& operator=(const Unfrozen&) = delete;
+
+ private:
+  Tensors frozen_;
+};
+
 }  // namespace
 
 class DistributedDataParallel::Reducer : public c10d::Reducer {
@@ -106,10 +137,16 @@ class DistributedDataParallel::Reducer : public c10d::Reducer {
     }
   }
 
+  [[nodiscard]] bool covers_exactly(const Tensors& tensors) const {
+    return std::ranges::equal(params_, tensors, &at::Tensor::is_same);
+  }
+
   void backward(const at::Tensor& loss) {
-    for (const at::Tensor& parameter : params_) {
-      TORCH_CHECK(parameter.requires_grad(),
-                  "DistributedDataParallel: a parameter was frozen later; make a new wrapper");
+    const Unfrozen unfrozen(params_);
+    // LibTorch counts an absent gradient as zero only where it is dense.
+    for (size_t i = 0; i < params_.size(); ++i) {
+      at::Tensor& grad = params_[i].mutable_grad();
+      if (expect_sparse_gradients_[i] && !grad.defined()) grad = no_rows_of(params_[i]);
     }
     const at::AutoGradMode with_graph(true);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -124,29 +161,99 @@ class DistributedDataParallel::Reducer : public c10d::Reducer {
     }
     if (loss.defined()) roots.push_back(loss);
     torch::autograd::backward(roots);
+    for (size_t i = 0; i < params_.size(); ++i) {
+      at::Tensor& grad = params_[i].mutable_grad();
+      if (expect_sparse_gradients_[i] && grad._nnz() == 0) grad.reset();
+    }
   }
 };
 
 DistributedDataParallel::DistributedDataParallel(ProcessGroup& group, torch::nn::Module& module,
                                                  const DistributedDataParallelOptions& options)
-    : group_(group), module_(module) {
+    : group_(group), module_(module), options_(options) {
   TORCH_CHECK(options.bucket_bytes > 0, "DistributedDataParallel: bucket_bytes must be above 0");
   if (group.world_size() == 1) return;
   check_alike(group, module, options.bucket_bytes);
-  Tensors trained = without_repeats(module.parameters());
-  broadcast(trained);
+  shared_ = detail::without_repeats(module.parameters());
+  broadcast(shared_);
   broadcast_buffers();
-  std::erase_if(trained, [](const at::Tensor& parameter) { return !parameter.requires_grad(); });
-  TORCH_CHECK(!trained.empty(), "DistributedDataParallel: the module has no parameter to train");
-  const std::vector<bool> sparse = with_sparse_gradients(trained, module);
+  settle_trained();
+  announce();
+}
+
+bool DistributedDataParallel::holds_any(const Tensors& tensors) const {
+  return detail::outside_of(shared_, tensors).size() < tensors.size();
+}
+
+void DistributedDataParallel::include(const torch::optim::Optimizer& optimizer) {
+  adopt(detail::held_by(optimizer));
+  agree();
+}
+
+void DistributedDataParallel::adopt(const Tensors& tensors) {
+  if (group_.world_size() == 1) return;
+  const Tensors fresh = detail::outside_of(
+      adopted_, detail::outside_of(local_, detail::outside_of(shared_, tensors)));
+  adopted_.insert(adopted_.end(), fresh.begin(), fresh.end());
+}
+
+void DistributedDataParallel::agree() {
+  if (group_.world_size() == 1) return;
+  const bool changed = !adopted_.empty() || trained_flags(shared_) != trained_;
+  const at::Tensor changes = at::tensor({changed ? 1.0 : 0.0}, at::kDouble);
+  ranks().start_sum(changes)();
+  if (*changes.const_data_ptr<double>() == 0) return;
+  settle_adopted();
+  settle_trained();
+}
+
+void DistributedDataParallel::settle_adopted() {
+  const Tensors adopted = std::exchange(adopted_, {});
+  std::string own;
+  for (const at::Tensor& tensor : adopted) own += layout_of(tensor) + '\n';
+  std::vector<std::istringstream> all;
+  for (const std::string& list : ranks().gather(own)) all.emplace_back(list);
+  Tensors alike;
+  for (const at::Tensor& tensor : adopted) {
+    const auto has_it = [&](std::istringstream& list) {
+      std::string layout;
+      return std::getline(list, layout) && layout == layout_of(tensor);
+    };
+    if (std::ranges::count_if(all, has_it) == std::ssize(all)) {
+      shared_.push_back(tensor);
+      alike.push_back(tensor.variable_data());  // A forward pass may have saved its version.
+      continue;
+    }
+    local_.push_back(tensor);
+    detail::log(LogLevel::Warning,
+                c10::str("DistributedDataParallel: the optimizer holds a tensor ",
+                         layout_of(tensor), " that not all ranks have, so it is not averaged"));
+  }
+  broadcast(alike);
+}
+
+void DistributedDataParallel::settle_trained() {
+  trained_ = trained_flags(shared_);
+  const std::vector<std::string> all = ranks().gather(trained_);
+  Tensors trained;
+  for (size_t i = 0; i < shared_.size(); ++i) {
+    if (std::ranges::any_of(all, [&](const std::string& flags) { return flags[i] == '1'; }))
+      trained.push_back(shared_[i]);
+  }
+  if (reducer_ && reducer_->covers_exactly(trained)) return;
+  reducer_.reset();
+  if (trained.empty()) return;
+  const Unfrozen unfrozen(trained);
+  const at::AutoGradMode with_graph(true);
+  const std::vector<bool> sparse = with_sparse_gradients(trained, module_);
   TORCH_CHECK(
       std::ranges::count(sparse, true) == 0 ||
-          group.native()->getBackend(trained[0].device().type())->getBackendName() != "nccl",
+          group_.native()->getBackend(trained[0].device().type())->getBackendName() != "nccl",
       "DistributedDataParallel: NCCL cannot average sparse gradients; make the embedding "
       "dense, or set ProcessGroupOptions::nccl to false");
   // Gradients that are views of the buckets would make Optimizer::zero_grad throw.
-  reducer_ = Reducer::make(trained, buckets_for(trained, sparse, options.bucket_bytes),
-                           group.connection_->group, sparse, options.bucket_bytes,
+  reducer_ = Reducer::make(trained, buckets_for(trained, sparse, options_.bucket_bytes),
+                           group_.connection_->group, sparse, options_.bucket_bytes,
                            /*find_unused_parameters=*/true, /*gradient_as_bucket_view=*/false,
                            std::unordered_map<size_t, std::string>(),
                            int64_t{c10d::kDefaultFirstBucketBytes},
@@ -157,6 +264,7 @@ DistributedDataParallel::~DistributedDataParallel() = default;
 
 void DistributedDataParallel::backward(const at::Tensor& loss) {
   if (loss.defined()) detail::check_loss(loss);
+  agree();
   if (reducer_) {
     group_.connection_->exchange("averaging the gradients", [&] { reducer_->backward(loss); });
   } else if (loss.defined()) {
@@ -164,7 +272,9 @@ void DistributedDataParallel::backward(const at::Tensor& loss) {
   }
 }
 
-void DistributedDataParallel::broadcast_buffers() { broadcast(without_repeats(module_.buffers())); }
+void DistributedDataParallel::broadcast_buffers() {
+  broadcast(detail::without_repeats(module_.buffers()));
+}
 
 void DistributedDataParallel::broadcast(Tensors tensors) {
   if (group_.world_size() == 1) return;

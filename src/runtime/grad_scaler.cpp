@@ -7,6 +7,8 @@
 #include <cmath>
 #include <utility>
 
+#include "runtime/trained.hpp"
+
 namespace hearth {
 
 GradScaler::GradScaler(const GradScalerOptions& options) : options_(options) {
@@ -45,7 +47,15 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
       {&optimizer, detail::Gradients(optimizer).multiply_and_check(scale_.reciprocal())});
 }
 
+at::Tensor GradScaler::overflow(const torch::optim::Optimizer& optimizer) {
+  if (!is_enabled()) return {};
+  const Checked* checked = find(optimizer);
+  TORCH_CHECK(checked != nullptr, "GradScaler: overflow() needs an unscale() or step() before it");
+  return checked->found_inf;
+}
+
 StepOutcome GradScaler::step(torch::optim::Optimizer& optimizer) {
+  if (!std::exchange(has_stepped_, true)) detail::check_precision(optimizer);
   StepOutcome outcome;
   if (is_enabled()) {
     if (find(optimizer) == nullptr) unscale(optimizer);
@@ -59,6 +69,11 @@ StepOutcome GradScaler::step(torch::optim::Optimizer& optimizer) {
 }
 
 void GradScaler::update() {
+  update_scale();
+  check_progress();
+}
+
+void GradScaler::update_scale() {
   if (!is_enabled()) return;
   TORCH_CHECK(!checked_.empty(), "GradScaler: update() needs a step() or unscale() before it");
   const std::vector<Checked> checked = std::exchange(checked_, {});
@@ -69,7 +84,6 @@ void GradScaler::update() {
   at::_amp_update_scale_(scale_, growth_tracker_, found_inf, options_.growth_factor,
                          options_.backoff_factor, options_.growth_interval);
   scale_.clamp_min_(options_.min_scale);
-  check_progress();
 }
 
 void GradScaler::check_progress() {

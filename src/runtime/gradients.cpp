@@ -2,25 +2,22 @@
 #include <hearth/runtime/detail/gradients.hpp>
 #include <torch/optim/optimizer.h>
 
-#include <unordered_set>
+#include "runtime/trained.hpp"
 
 namespace hearth::detail {
 
 Gradients::Gradients(torch::optim::Optimizer& optimizer) {
-  std::unordered_set<const void*> seen;
-  for (auto& param_group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : param_group.params()) {
-      at::Tensor& grad = parameter.mutable_grad();
-      if (!grad.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
-      if (grad.is_sparse()) grad = grad.coalesce();
-      at::Tensor values = grad.is_sparse() ? grad._values() : grad;
-      if (values.is_complex()) values = at::view_as_real(values);
-      auto group = std::ranges::find_if(groups_, [&](const std::vector<at::Tensor>& members) {
-        return members[0].device() == values.device() && members[0].dtype() == values.dtype();
-      });
-      if (group == groups_.end()) group = groups_.emplace(group);
-      group->push_back(std::move(values));
-    }
+  for (const at::Tensor& parameter : held_by(optimizer)) {
+    at::Tensor& grad = parameter.mutable_grad();
+    if (!grad.defined()) continue;
+    if (grad.is_sparse()) grad = grad.coalesce();
+    at::Tensor values = grad.is_sparse() ? grad._values() : grad;
+    if (values.is_complex()) values = at::view_as_real(values);
+    auto group = std::ranges::find_if(groups_, [&](const std::vector<at::Tensor>& members) {
+      return members[0].device() == values.device() && members[0].dtype() == values.dtype();
+    });
+    if (group == groups_.end()) group = groups_.emplace(group);
+    group->push_back(std::move(values));
   }
 }
 
@@ -79,6 +76,7 @@ void backward(const at::Tensor& loss) {
 
 void step_unless(const at::Tensor& overflow, torch::optim::Optimizer& optimizer) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  drop_repeats(optimizer);
   if (DeviceOptimizer* fused = as_device_optimizer(optimizer)) {
     fused->step_unless(overflow);
   } else if (!overflow.defined() || overflow.item<float>() == 0) {

@@ -1,10 +1,12 @@
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 #include <hearth/device/detail/utilization.hpp>
 #include <hearth/device/report.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
+#include <hearth/runtime/detail/replicas.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
@@ -14,6 +16,8 @@
 
 #include "device/request.hpp"
 #include "runtime/memory.hpp"
+#include "runtime/trained.hpp"
+#include "runtime/window.hpp"
 
 namespace hearth {
 namespace {
@@ -184,9 +188,18 @@ void HardwareManager::prepare_model(torch::nn::Module& model) const {
 StepOutcome HardwareManager::backward_and_step(const at::Tensor& loss,
                                                torch::optim::Optimizer& optimizer) {
   detail::check_loss(loss);
+  const std::vector<at::Tensor> held = detail::held_by(optimizer);
+  detail::Window window(held, {});
+  const detail::Window::Call call(window, held, {});
+  const auto close = c10::make_scope_exit([&] { window.close({}); });
   StepOutcome stepped;
   try {
-    detail::backward(scaler_.scale(loss));
+    if (detail::Replicas* replicas = detail::Replicas::of(held)) {
+      replicas->adopt(held);
+      replicas->backward(scaler_.scale(loss));
+    } else {
+      detail::backward(scaler_.scale(loss));
+    }
     stepped = scaler_.step(optimizer);
   } catch (...) {
     optimizer.zero_grad();

@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <hearth/train/batch_size.hpp>
 
 #include <chrono>
@@ -156,7 +157,7 @@ BatchSizeResult find_batch_size(TrainStep& step,
                                 const std::function<at::Tensor(int64_t)>& compute_loss,
                                 const BatchSizeOptions& options) {
   BatchSizeResult result;
-  detail::Ranks* const ranks = detail::StepAccess::ranks(step);
+  detail::Ranks* const ranks = step.ranks();
   const auto window = [&](int64_t size) {
     return detail::short_window(step, [&] { return compute_loss(size); });
   };
@@ -173,8 +174,8 @@ BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
     train(size);
     return 1;
   };
-  state.preserve(
-      [&] { result = search(hardware, once, options, detail::StepAccess::ranks(state)); });
+  const detail::Alone alone;
+  state.preserve([&] { result = search(hardware, once, options, state.ranks()); });
   return result;
 }
 
@@ -188,14 +189,18 @@ bool is_out_of_memory(const std::exception& error) {
       "HIP out of memory",
       "CUDA error: out of memory",
       "HIP error: out of memory",
+      "CUDA driver error: out of memory",   // with expandable segments
+      "NVML_SUCCESS == r INTERNAL ASSERT",  // On MIG, the allocator fails while it words its error.
       "MPS backend out of memory",
       "_STATUS_ALLOC_FAILED",  // cuBLAS, cuDNN, cuSPARSE and their ROCm twins
       "ALLOCATION_FAILED",     // cuDNN 9
       "miopenStatusAllocFailed",
       "DefaultCPUAllocator: can't allocate memory",
       "DefaultCPUAllocator: not enough memory"};
-  return std::ranges::any_of(
-      kSigns, [&](const char* sign) { return message.find(sign) != std::string_view::npos; });
+  const auto says = [&](const char* sign) { return message.find(sign) != std::string_view::npos; };
+  // The allocator asks NVML only to word that error, so its other NVML assertions mean the same.
+  return std::ranges::any_of(kSigns, says) ||
+         (says("NVML_SUCCESS ==") && says("CUDACachingAllocator"));
 }
 
 }  // namespace hearth

@@ -5,13 +5,12 @@
 #include <torch/optim/optimizer.h>
 
 #include "runtime/torch_gpu.hpp"
+#include "runtime/window.hpp"
 #include "train/compile.hpp"
-#include "train/step_access.hpp"
 
 namespace hearth {
 namespace {
 
-using detail::StepAccess;
 using Tensors = std::vector<at::Tensor>;
 
 constexpr int kWarmupSteps = 3;
@@ -26,13 +25,7 @@ std::string obstacle_for(TrainStep& step) {
   if (!device.is_cuda() && !emulated_capture()) {
     return "only CUDA and ROCm devices have graphs, and a traced model trains no faster";
   }
-  if (detail::as_device_optimizer(step.optimizer()) == nullptr) {
-    return "this optimizer counts its steps on the host; use FusedAdam or FusedAdamW";
-  }
-  if (step.options().accumulation_steps > 1) return "the calls of an accumulation window differ";
-  if (StepAccess::ranks(step) != nullptr) return "the ranks' communication runs on the host";
-  if (StepAccess::observer(step)) return "a StabilityValidator reads each step on the host";
-  return {};
+  return step.obstacle_to_replay();
 }
 
 /// The modes of all modules, and the addresses of their tensors.
@@ -70,7 +63,7 @@ struct CompiledStep::State {
 
   [[nodiscard]] size_t fingerprint() const {
     return c10::get_hash(detail::as_device_optimizer(step.optimizer())->fingerprint(),
-                         layout_of(step.model()));
+                         layout_of(step.model()), detail::Window::departures());
   }
 
   StepResult warm_up(const Tensors& given) {
@@ -87,20 +80,16 @@ struct CompiledStep::State {
   }
 
   void record() {
-    const int64_t steps = step.steps();
     step.hardware().synchronize();
     step.hardware().clear_cache();  // A graph cannot use the blocks that the warm-up left there.
     try {
       const auto capture = side ? detail::capture_gpu_graph : emulated_capture();
       aside([&] {
-        replay = capture([this] {
-          outputs = eager(inputs);
-          --StepAccess::steps(step);  // Recording runs nothing.
-        });
+        replay =
+            capture([this] { outputs = step.record([this] { return compute_loss(inputs); }); });
       });
       report = {true, "the whole step is replayed as one graph"};
     } catch (const std::exception& error) {
-      StepAccess::steps(step) = steps;
       usable = false;
       report = {false, "the step could not be recorded: " + detail::first_line(error)};
     }
@@ -128,8 +117,10 @@ struct CompiledStep::State {
     for (const auto& group : step.optimizer().param_groups()) {
       for (const at::Tensor& weight : group.params()) weight.unsafeGetTensorImpl()->bump_version();
     }
-    StepAccess::count_replay(step);
-    return {copy_of(outputs.loss), copy_of(outputs.grad_norm), true, copy_of(outputs.overflow)};
+    StepResult result{copy_of(outputs.loss), copy_of(outputs.grad_norm), true,
+                      copy_of(outputs.overflow)};
+    step.count_step(result);
+    return result;
   }
 
   TrainStep& step;

@@ -1,85 +1,95 @@
+// The formulas of the schedules, on tensors, so that a device can follow them by itself.
 #include <ATen/ATen.h>
-#include <hearth/device/log.hpp>
 #include <hearth/train/schedule.hpp>
-#include <torch/optim/optimizer.h>
 
 #include <numbers>
 
 namespace hearth {
+namespace {
 
-WarmupCosine::WarmupCosine(torch::optim::Optimizer& optimizer, const WarmupCosineOptions& options)
-    : optimizer_(optimizer), options_(options) {
-  TORCH_CHECK(options.warmup_steps >= 0 && options.total_steps >= 1,
-              "WarmupCosine: warmup_steps is ", options.warmup_steps, " and total_steps is ",
-              options.total_steps, "; expected at least 0 and 1");
-  TORCH_CHECK(options.final_ratio >= 0 && options.final_ratio <= 1, "WarmupCosine: final_ratio is ",
+template <class Options>
+std::string checked_decay(const char* name, const Options& options) {
+  TORCH_CHECK(options.warmup_steps >= 0 && options.total_steps >= 1, name, ": warmup_steps is ",
+              options.warmup_steps, " and total_steps is ", options.total_steps,
+              "; expected at least 0 and 1");
+  TORCH_CHECK(options.final_ratio >= 0 && options.final_ratio <= 1, name, ": final_ratio is ",
               options.final_ratio, "; expected a value from 0 to 1");
-  detail::DeviceOptimizer* fused = detail::as_device_optimizer(optimizer);
-  const c10::Device device = fused != nullptr ? detail::device_of(optimizer) : c10::kCPU;
-  steps_ = at::zeros({}, at::device(device).dtype(at::kLong));
-  factor_ = at::ones({}, at::device(device).dtype(device.is_mps() ? at::kFloat : at::kDouble));
-  if (fused != nullptr) fused->follow(factor_);
-  update();
+  return c10::str(name, " with total_steps ", options.total_steps, ", final_ratio ",
+                  options.final_ratio);
 }
 
-WarmupCosine::~WarmupCosine() {
-  try {
-    factor_.fill_(1);                  // A fused optimizer keeps this tensor.
-  } catch (const c10::Error& error) {  // The GPU's runtime may have shut down first.
-    detail::log(LogLevel::Debug, error.what());
-  }
+/// From 0 at step `first` to 1 at step `last`.
+at::Tensor progress(const at::Tensor& step, int64_t first, int64_t last) {
+  return ((step - first) / std::max<int64_t>(last - first, 1)).clamp_(0, 1);
 }
 
-std::vector<double> WarmupCosine::peaks() const {
-  std::vector<double> all =
-      detail::as_device_optimizer(optimizer_) != nullptr ? std::vector<double>() : peaks_;
-  const auto& groups = optimizer_.param_groups();
-  while (all.size() < groups.size()) all.push_back(groups[all.size()].options().get_lr());
-  return all;
+}  // namespace
+
+Schedule::Schedule(std::string description, int64_t warmup_steps, Formula decay)
+    : description_(c10::str(std::move(description), ", warmup_steps ", warmup_steps)),
+      warmup_steps_(warmup_steps),
+      decay_(std::move(decay)) {
+  TORCH_CHECK(warmup_steps >= 0, "Schedule: warmup_steps is ", warmup_steps,
+              "; expected at least 0");
 }
 
-void WarmupCosine::step(const at::Tensor& overflow) {
-  steps_.add_(1);
-  if (overflow.defined()) steps_.sub_(overflow.to(steps_));
-  update();
+Schedule Schedule::constant(int64_t warmup_steps) {
+  return {"Schedule::constant", warmup_steps,
+          [](const at::Tensor& step) { return at::ones_like(step); }};
 }
 
-void WarmupCosine::update() {
-  const int64_t warmup = options_.warmup_steps;
-  const double fall = (1 - options_.final_ratio) / 2;
-  const at::Tensor step = steps_.to(factor_.scalar_type());
-  const at::Tensor done = (step - warmup) / std::max<int64_t>(options_.total_steps - warmup, 1);
-  const at::Tensor cosine =
-      done.clamp_(0, 1).mul_(std::numbers::pi).cos_().mul_(fall).add_(1 - fall);
-  at::minimum_out(factor_, cosine, (step + 1).div_(warmup + 1));
-
-  auto& groups = optimizer_.param_groups();
-  peaks_ = peaks();
-  if (detail::as_device_optimizer(optimizer_) != nullptr) return;
-  for (size_t i = 0; i < groups.size(); ++i) groups[i].options().set_lr(learning_rate(i));
+Schedule Schedule::linear(const LinearDecayOptions& options) {
+  return {checked_decay("Schedule::linear", options), options.warmup_steps,
+          [options](const at::Tensor& step) {
+            return 1 - progress(step, options.warmup_steps, options.total_steps) *
+                           (1 - options.final_ratio);
+          }};
 }
 
-double WarmupCosine::learning_rate(size_t group) const {
-  TORCH_CHECK(group < optimizer_.param_groups().size(),
-              "WarmupCosine: there is no parameter group ", group);
-  return peaks()[group] * factor_.item<double>();
+Schedule Schedule::cosine(const WarmupCosineOptions& options) {
+  return {checked_decay("WarmupCosine", options), options.warmup_steps,
+          [options](const at::Tensor& step) {
+            const double fall = (1 - options.final_ratio) / 2;
+            const at::Tensor done = progress(step, options.warmup_steps, options.total_steps);
+            return done.mul_(std::numbers::pi).cos_().mul_(fall).add_(1 - fall);
+          }};
 }
 
-TensorMap WarmupCosine::state_dict() const {
-  return {{"steps", steps_}, {"peaks", at::tensor(peaks(), at::kDouble)}};
+Schedule Schedule::step(const StepDecayOptions& options) {
+  TORCH_CHECK(options.step_size >= 1 && options.gamma > 0 && options.gamma <= 1,
+              "Schedule::step: step_size is ", options.step_size, " and gamma is ", options.gamma,
+              "; expected at least 1, and a value above 0 and up to 1");
+  return {c10::str("Schedule::step with step_size ", options.step_size, ", gamma ", options.gamma),
+          options.warmup_steps, [options](const at::Tensor& step) {
+            return at::full_like(step, options.gamma).pow_(step.div(options.step_size, "floor"));
+          }};
 }
 
-void WarmupCosine::load_state_dict(const TensorMap& state) {
-  const at::Tensor& peaks = state.at("peaks");
-  TORCH_CHECK(peaks.dim() == 1 && peaks.numel() == std::ssize(optimizer_.param_groups()),
-              "WarmupCosine: the saved schedule has another number of parameter groups");
-  steps_.copy_(state.at("steps"));
-  peaks_.resize(peaks.numel());
-  for (size_t i = 0; i < peaks_.size(); ++i) {
-    peaks_[i] = peaks[static_cast<int64_t>(i)].item<double>();
-    optimizer_.param_groups()[i].options().set_lr(peaks_[i]);
-  }
-  update();
+Schedule Schedule::warmup_stable_decay(const WarmupStableDecayOptions& options) {
+  constexpr const char* kName = "Schedule::warmup_stable_decay";
+  const std::string description = checked_decay(kName, options);
+  const int64_t stable_until = options.total_steps - options.decay_steps;
+  TORCH_CHECK(options.decay_steps >= 1 && stable_until >= options.warmup_steps, kName,
+              ": decay_steps is ", options.decay_steps, "; expected from 1 to the ",
+              options.total_steps - options.warmup_steps, " steps after the warm-up");
+  return {c10::str(description, ", decay_steps ", options.decay_steps), options.warmup_steps,
+          [=](const at::Tensor& step) {
+            return 1 -
+                   progress(step, stable_until, options.total_steps) * (1 - options.final_ratio);
+          }};
+}
+
+at::Tensor Schedule::share_at(const at::Tensor& step) const {
+  if (is_built_in()) return at::minimum(decay_(step), (step + 1).div_(warmup_steps_ + 1));
+  return at::full_like(step, (*this)(step.item<int64_t>()));
+}
+
+double Schedule::operator()(int64_t step) const {
+  if (is_built_in()) return share_at(at::scalar_tensor(step, at::kDouble)).item<double>();
+  const double share = on_host_(step);
+  TORCH_CHECK(share >= 0 && std::isfinite(share), "Schedule: the function gives ", share,
+              " for step ", step, "; expected a share of the peak, from 0 up");
+  return share;
 }
 
 }  // namespace hearth

@@ -7,7 +7,6 @@
 #include "train/checkpoint_file.hpp"
 #include "train/matching.hpp"
 #include "train/mode_guard.hpp"
-#include "train/step_access.hpp"
 #include "train/tensor_bytes.hpp"
 
 namespace hearth {
@@ -82,11 +81,12 @@ void check_same_file(detail::Ranks* ranks, const std::string& mark, const std::s
 
 }  // namespace
 
-TrainingState::TrainingState(TrainStep& step)
-    : step_(&step), ranks_(detail::StepAccess::ranks(step)) {
+TrainingState::TrainingState(TrainStep& step) : step_(&step), ranks_(step.ranks()) {
   add("model", step.model()).add("optimizer", step.optimizer()).add("scaler", step.scaler());
-  add("steps", detail::StepAccess::steps(step));
-  if (step.options().schedule) add("schedule", step.schedule());
+  add({"steps",
+       [&step] { return TensorMap{{"value", at::scalar_tensor(step.steps(), at::kLong)}}; },
+       [&step](const TensorMap& state) { step.set_steps(state.at("value").item<int64_t>()); }});
+  if (step.scheduler() != nullptr) add("schedule", *step.scheduler());
 }
 
 TrainingState& TrainingState::add(Part part) {
@@ -199,7 +199,7 @@ void TrainingState::preserve(const std::function<void()>& trial) {
   } catch (...) {
     failure = std::current_exception();
   }
-  if (step_ != nullptr) detail::StepAccess::drop_window(*step_);
+  if (step_ != nullptr) step_->discard_window();
   // A tied parameter is listed twice, and its first entry has the gradient.
   for (const auto& [parameter, grad] : grads | std::views::reverse) parameter.mutable_grad() = grad;
   for (const bool in_place : {true, false}) apply(before, in_place, "TrainingState");

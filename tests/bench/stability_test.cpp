@@ -64,7 +64,6 @@ TEST(StabilityValidator, TakesLossScalingsOverflowsAsNormal) {
   run.train(50);
   EXPECT_LT(run.step.scaler().get_scale(), 65536);
   EXPECT_TRUE(run.validator.findings().empty());
-  EXPECT_ERROR(StabilityValidator(run.step), "already has one");
 }
 
 TEST(StabilityValidator, NamesTheLayerWhereGradientsVanish) {

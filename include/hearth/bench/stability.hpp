@@ -72,6 +72,7 @@ class HEARTH_API StabilityValidator {
 
   StabilityOptions options_;
   TrainStep* step_ = nullptr;
+  Hook hook_;
   std::vector<Watched> watched_;
   Watched loss_;
   std::vector<StabilityFinding> findings_;

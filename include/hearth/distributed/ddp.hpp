@@ -2,6 +2,10 @@
 
 #include <hearth/distributed/process_group.hpp>
 
+namespace torch::optim {
+class Optimizer;
+}
+
 namespace hearth {
 
 struct DistributedDataParallelOptions {
@@ -18,11 +22,13 @@ struct DistributedDataParallelOptions {
 ///     hearth::TrainStep step(hw, ddp, optimizer);
 ///
 /// Call the module itself as before. A parameter that a rank did not use counts as zero there, and
-/// one that no rank used gets no gradient. The group and the module must outlive this.
+/// one that no rank used gets no gradient. Parameters may be frozen and unfrozen at any time. While
+/// this lives, every `TrainStep` and `backward_and_step` that trains the module averages through
+/// it. The group and the module must outlive this.
 class HEARTH_API DistributedDataParallel final : public detail::Replicas {
  public:
   /// Gives every rank the parameters and buffers of rank 0. Throws on all ranks if their names,
-  /// shapes or types differ. Afterwards, don't move the module or change what is frozen.
+  /// shapes or types differ. Afterwards, don't move the module.
   DistributedDataParallel(ProcessGroup& group, torch::nn::Module& module,
                           const DistributedDataParallelOptions& options = {});
   ~DistributedDataParallel() override;
@@ -35,6 +41,10 @@ class HEARTH_API DistributedDataParallel final : public detail::Replicas {
   /// accumulated. A plain `loss.backward()` sends nothing. An undefined loss adds nothing.
   void backward(const at::Tensor& loss) override;
 
+  /// For such a loop: treats what only the optimizer holds, such as a loss's own weight, like the
+  /// module's parameters. All ranks call it. A `TrainStep` does this by itself.
+  void include(const torch::optim::Optimizer& optimizer);
+
   /// Gives every rank the buffers of rank 0 again, such as BatchNorm's statistics before a test.
   void broadcast_buffers();
 
@@ -42,10 +52,20 @@ class HEARTH_API DistributedDataParallel final : public detail::Replicas {
   class Reducer;
 
   [[nodiscard]] detail::Ranks& ranks() const override { return group_; }
+  void adopt(const std::vector<at::Tensor>& tensors) override;
+  void agree() override;
+  [[nodiscard]] bool holds_any(const std::vector<at::Tensor>& tensors) const override;
+  void settle_adopted();
+  void settle_trained();
   void broadcast(std::vector<at::Tensor> tensors);
 
   ProcessGroup& group_;
   torch::nn::Module& module_;
+  DistributedDataParallelOptions options_;
+  std::vector<at::Tensor> shared_;   // the same list on every rank
+  std::vector<at::Tensor> adopted_;  // not yet agreed on
+  std::vector<at::Tensor> local_;    // adopted, but unlike those of other ranks
+  std::string trained_;              // this rank's flags for `shared_`, as last agreed on
   std::unique_ptr<Reducer> reducer_;
 };
 

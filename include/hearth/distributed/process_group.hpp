@@ -1,6 +1,6 @@
 #pragma once
 
-#include <hearth/train/detail/replicas.hpp>
+#include <hearth/runtime/detail/replicas.hpp>
 
 #include <chrono>
 #include <memory>
@@ -16,7 +16,7 @@ namespace detail {
 class Connection;
 }
 
-/// What is left unset comes from torchrun's variables, or else from Slurm's.
+/// What is left unset comes from torchrun's variables, or else from mpirun's or Slurm's.
 struct ProcessGroupOptions {
   std::optional<int> rank = {};
   std::optional<int> world_size = {};

@@ -12,10 +12,6 @@ class Optimizer;
 
 namespace hearth {
 
-namespace detail {
-struct StepAccess;
-}
-
 /// True if the optimizer stepped, and false if an overflow skipped it. Asking waits for the device.
 struct StepOutcome {
   at::Tensor overflow = {};  ///< 1 if the gradients held Inf or NaN. Undefined without a check.
@@ -56,6 +52,9 @@ class HEARTH_API GradScaler {
   /// Divides the optimizer's gradients by the scale, at most once between two updates.
   void unscale(torch::optim::Optimizer& optimizer);
 
+  /// What `unscale` found: 1 if a gradient held Inf or NaN. Undefined when disabled.
+  [[nodiscard]] at::Tensor overflow(const torch::optim::Optimizer& optimizer);
+
   /// Unscales if that is still to do, and steps unless a gradient is Inf or NaN. It waits
   /// for the device to learn that, except with `FusedAdam` and `FusedAdamW`.
   StepOutcome step(torch::optim::Optimizer& optimizer);
@@ -63,6 +62,11 @@ class HEARTH_API GradScaler {
   /// Lowers the scale after an overflow, and raises it after `growth_interval` steps without one.
   /// After it throws, the scaler is still usable.
   void update();
+
+  /// The two halves of `update`: the device's, which a graph can record, and the host's, which
+  /// throws.
+  void update_scale();
+  void check_progress();
 
   /// Forgets the `unscale` and `step` calls since the last update, after one of them was cut short.
   void abandon_step() { checked_.clear(); }
@@ -83,8 +87,6 @@ class HEARTH_API GradScaler {
   [[nodiscard]] const GradScalerOptions& options() const { return options_; }
 
  private:
-  friend struct detail::StepAccess;
-
   struct Checked {
     const torch::optim::Optimizer* optimizer;
     at::Tensor found_inf;
@@ -92,13 +94,13 @@ class HEARTH_API GradScaler {
   };
 
   Checked* find(const torch::optim::Optimizer& optimizer);
-  void check_progress();
 
   GradScalerOptions options_;
   at::Tensor scale_;  // Both move to the loss's device on first use.
   at::Tensor growth_tracker_;
   detail::Streak overflows_at_floor_;
   std::vector<Checked> checked_;
+  bool has_stepped_ = false;
 };
 
 }  // namespace hearth

@@ -1,18 +1,24 @@
 #pragma once
 
+#include <hearth/runtime/detail/replicas.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
-#include <hearth/train/detail/replicas.hpp>
+#include <hearth/train/hook.hpp>
 #include <hearth/train/schedule.hpp>
 
 #include <concepts>
 #include <functional>
 #include <optional>
 
+namespace torch::optim {
+class LRScheduler;
+}
+
 namespace hearth {
 
 namespace detail {
-struct StepAccess;
-}
+class ClosureStep;
+class Window;
+}  // namespace detail
 
 struct TrainStepOptions {
   /// The largest joint 2-norm of the gradients, after unscaling. 0 clips nothing.
@@ -24,8 +30,10 @@ struct TrainStepOptions {
   std::optional<bool> skip_nonfinite = {};
   /// Applies under fp16. Its `patience` also bounds the steps in a row that `skip_nonfinite` skips.
   GradScalerOptions scaler = {};
-  /// A learning-rate schedule, which advances with each step that is not skipped.
+  /// Short for an `lr_schedule` of `Schedule::cosine`.
   std::optional<WarmupCosineOptions> schedule = {};
+  /// A built-in `Schedule`, or your own function. It advances with each step that is not skipped.
+  std::optional<Schedule> lr_schedule = {};
 };
 
 /// Reading a tensor's value waits for the device, so read only what you need.
@@ -44,25 +52,33 @@ struct StepResult {
 
 /// One training step: autocast, backward, loss scaling, accumulation, clipping, the optimizer's
 /// step and the zeroing of gradients. The manager, the model and the optimizer must outlive it.
+///
+/// It trains what the optimizer holds, and leaves a tensor that is listed twice in its first place.
+/// A step that is skipped or throws is undone in the model's buffers too.
 class HEARTH_API TrainStep {
  public:
-  /// Throws if the model is not on the manager's device.
+  /// Throws if the model is not on the manager's device. While a `DistributedDataParallel` holds
+  /// any of the optimizer's tensors, the step averages through it.
   TrainStep(HardwareManager& hardware, torch::nn::Module& model, torch::optim::Optimizer& optimizer,
             const TrainStepOptions& options = {});
 
   /// For a `DistributedDataParallel`. The gradients are averaged once a window, by the weights of
-  /// all ranks' calls.
+  /// all ranks' calls. All ranks make this together, and get rank 0's values for the tensors that
+  /// only the optimizer holds.
   TrainStep(HardwareManager& hardware, detail::Replicas& model, torch::optim::Optimizer& optimizer,
             const TrainStepOptions& options = {});
 
+  ~TrainStep();
   TrainStep(const TrainStep&) = delete;
   TrainStep& operator=(const TrainStep&) = delete;
 
   /// Calls `compute_loss` under autocast, and trains on the number that it returns.
   ///
   /// `weight` is this call's share of its window: pass the number of samples where micro-batches
-  /// differ in size. With 0, `compute_loss` is not called. If backward or the optimizer throws, the
-  /// window's gradients are dropped. With several ranks, an exception on one ends the job.
+  /// differ in size. With 0, `compute_loss` is not called, and an optimizer such as LBFGS
+  /// has it called several times. If it throws, this call does not count. If backward or the
+  /// optimizer throws, the whole window is discarded. With several ranks, an exception on one ends
+  /// the job.
   template <std::invocable F>
   StepResult operator()(F&& compute_loss, double weight = 1.0) {
     return train([&]() -> at::Tensor { return std::invoke(compute_loss); }, weight);
@@ -72,6 +88,31 @@ class HEARTH_API TrainStep {
   /// must call it, and it takes part in the others' steps until they have.
   StepResult flush();
 
+  /// Drops the gradients of the open window, and puts back the buffers as they were before it.
+  void discard_window();
+
+  /// Steps one of LibTorch's schedulers after each step that is not skipped. It must outlive this.
+  /// Call it before you make a `TrainingState`, which then saves the scheduler too.
+  void set_lr_scheduler(torch::optim::LRScheduler& scheduler);
+
+  /// Calls `hook` with this rank's last loss, which may be undefined, at the end of each window.
+  /// The gradients are then averaged and unscaled, and not yet clipped. If it throws, so does the
+  /// step.
+  Hook on_gradients(std::function<void(const at::Tensor& loss)> hook);
+  /// Calls `hook` after each window, skipped or not. It may save a `TrainingState`.
+  Hook on_step(std::function<void(const StepResult& result)> hook);
+
+  /// Calls `trial`, in which this step has no hooks and no other ranks. Then it puts back
+  /// everything that a `TrainingState` of the step holds.
+  void rehearse(const std::function<void()>& trial);
+
+  /// For a graph of your own; `compile_model` uses these three. Empty if the step can be recorded.
+  [[nodiscard]] std::string obstacle_to_replay() const;
+  /// Launches the device's part of one step, and does not count it.
+  StepResult record(const std::function<at::Tensor()>& compute_loss);
+  /// The host's part, after each replay of that: it counts the step, and calls the `on_step` hooks.
+  void count_step(const StepResult& result);
+
   /// Changes the length of later windows. Throws while one is open.
   void set_accumulation_steps(int64_t calls);
 
@@ -79,17 +120,24 @@ class HEARTH_API TrainStep {
   [[nodiscard]] int64_t pending() const { return calls_; }
   /// Windows that have ended, even skipped or empty. `TrainingState` saves and restores it.
   [[nodiscard]] int64_t steps() const { return steps_; }
+  void set_steps(int64_t steps) { steps_ = steps; }
 
   [[nodiscard]] HardwareManager& hardware() const { return hardware_; }
   [[nodiscard]] torch::nn::Module& model() const { return model_; }
   [[nodiscard]] torch::optim::Optimizer& optimizer() const { return optimizer_; }
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
-  /// Throws if the options asked for none.
+  /// Throws unless the option `schedule` is set.
   [[nodiscard]] WarmupCosine& schedule();
+  /// Of `schedule` or `lr_schedule`, or null.
+  [[nodiscard]] Scheduler* scheduler() const { return scheduler_.get(); }
+  /// From `set_lr_scheduler`, or null.
+  [[nodiscard]] torch::optim::LRScheduler* lr_scheduler() const { return lr_scheduler_; }
+  /// The `ProcessGroup` that the step averages over, or null.
+  [[nodiscard]] detail::Ranks* ranks() const;
   [[nodiscard]] const TrainStepOptions& options() const { return options_; }
 
  private:
-  friend struct detail::StepAccess;
+  using LossFunction = std::function<at::Tensor()>;
 
   /// What the ranks bring to the end of a window.
   struct Totals {
@@ -97,22 +145,37 @@ class HEARTH_API TrainStep {
     bool more;  ///< Whether any of them is not in `flush`.
   };
 
-  StepResult train(const std::function<at::Tensor()>& compute_loss, double weight);
+  /// A window's last call. It has no loss in `flush` and at weight 0.
+  struct LastCall {
+    const LossFunction* compute_loss = nullptr;
+    at::Tensor loss = {};
+    double share = 0;
+  };
+
+  StepResult train(const LossFunction& compute_loss, double weight);
+  StepResult accumulate(const LossFunction& compute_loss, double weight);
+  [[nodiscard]] detail::Replicas* replicas() const;
   [[nodiscard]] std::function<Totals()> start_totals(Totals own) const;
+  [[nodiscard]] at::Tensor loss_from(const LossFunction& compute_loss) const;
   [[nodiscard]] at::Tensor share_of(const at::Tensor& loss, double share);
-  StepResult end_window(const at::Tensor& loss, double weight, Totals totals);
-  StepResult apply_gradients(const at::Tensor& loss);
-  void check_progress();
-  void drop_window();
+  [[nodiscard]] bool checks_gradients() const;
+  StepResult end_window(LastCall last, double weight, Totals totals);
+  void finish_gradients(const LastCall& last, StepResult& result, bool with_hooks);
+  void step_with_closure(const LastCall& last, StepResult& result);
+  void drop_gradients();
 
   HardwareManager& hardware_;
   torch::nn::Module& model_;
   torch::optim::Optimizer& optimizer_;
-  detail::Replicas* replicas_ = nullptr;
+  detail::Replicas* wrapper_ = nullptr;  // the one that the constructor was given
   TrainStepOptions options_;
   GradScaler scaler_;
-  std::optional<WarmupCosine> schedule_;
-  std::function<void(const at::Tensor& loss)> observer_;  // of the unscaled gradients
+  std::unique_ptr<Scheduler> scheduler_;
+  torch::optim::LRScheduler* lr_scheduler_ = nullptr;
+  std::unique_ptr<detail::Window> window_;
+  std::unique_ptr<detail::ClosureStep> closure_step_;
+  detail::Hooks<at::Tensor> gradient_hooks_;
+  detail::Hooks<StepResult> step_hooks_;
   detail::Streak skipped_;
   int64_t steps_ = 0;
   int64_t calls_ = 0;

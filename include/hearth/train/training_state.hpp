@@ -60,9 +60,10 @@ class HEARTH_API TrainingState {
   /// threw. Meanwhile it keeps a copy of them in main memory.
   void preserve(const std::function<void()>& trial);
 
- private:
-  friend struct detail::StepAccess;
+  /// The `ProcessGroup` that saves and loads together, or null.
+  [[nodiscard]] detail::Ranks* ranks() const { return ranks_; }
 
+ private:
   struct Part {
     std::string name;
     std::function<TensorMap()> save;

@@ -35,13 +35,37 @@ class HEARTH_API Ranks {
 /// One model, with a copy on each rank.
 class HEARTH_API Replicas {
  public:
-  virtual ~Replicas() = default;
+  virtual ~Replicas();
+
+  /// The live wrapper of several ranks that holds any of `tensors`, or null.
+  static Replicas* of(const std::vector<at::Tensor>& tensors);
 
   [[nodiscard]] virtual torch::nn::Module& module() const = 0;
   [[nodiscard]] virtual Ranks& ranks() const = 0;
 
   /// Adds the gradients of `loss`, if it is defined, and then averages all over the ranks.
   virtual void backward(const at::Tensor& loss) = 0;
+
+  /// From now on treats these like the module's own parameters. It exchanges nothing: the ranks
+  /// agree on new ones in `agree` or `backward`.
+  virtual void adopt(const std::vector<at::Tensor>& tensors) = 0;
+
+  /// Gives every rank the values that rank 0 has for what was adopted. All ranks call it.
+  virtual void agree() = 0;
+
+ protected:
+  /// Lets `of` find this.
+  void announce();
+  [[nodiscard]] virtual bool holds_any(const std::vector<at::Tensor>& tensors) const = 0;
+};
+
+/// In this scope, `Replicas::of` finds nothing on this thread, so that a rank can work by itself.
+class HEARTH_API Alone {
+ public:
+  Alone();
+  ~Alone();
+  Alone(const Alone&) = delete;
+  Alone& operator=(const Alone&) = delete;
 };
 
 }  // namespace hearth::detail
