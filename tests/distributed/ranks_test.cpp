@@ -5,8 +5,10 @@
 #include <hearth/train/sharded_sampler.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/nn/modules/embedding.h>
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/sgd.h>
 
+#include "support/one_weight.hpp"
 #include "support/small_run.hpp"
 
 namespace hearth::testing {
@@ -147,6 +149,67 @@ TEST_F(Ranks, AverageSparseGradients) {
   DistributedDataParallel wrapped(group, *table);
   wrapped.backward((table(at::tensor({rank})) * 2).sum() / 2);
   EXPECT_TRUE(close(table->weight.grad().to_dense().flatten(), at::arange(5).lt(size) / size));
+}
+
+TEST_F(Ranks, CountASparseEmbeddingAsZeroWhereItIsUnused) {
+  torch::nn::Embedding table(torch::nn::EmbeddingOptions(5, 1).sparse(true));
+  DistributedDataParallel wrapped(group, *table);
+  torch::optim::SGD sgd(table->parameters(), 1);
+  TrainStep step(hw, wrapped, sgd);
+  const Tensor before = table->weight.detach().clone();
+  step([&] { return (table(at::tensor({2})) * 2).sum() / 2; }, rank == 0 ? 1 : 0);
+  EXPECT_TRUE(close((before - table->weight).flatten(), at::arange(5).eq(2)));
+  wrapped.backward({});
+  EXPECT_FALSE(table->weight.grad().defined());
+}
+
+TEST_F(Ranks, AverageWhatIsUnfrozenOrAddedLater) {
+  OneWeight late;
+  late.w.requires_grad_(false);
+  DistributedDataParallel wrapped(group, late);
+  torch::optim::SGD sgd(late.parameters(), 0.1);
+  TrainStep step(hw, wrapped, sgd);
+  late.w.requires_grad_(true);
+  const Tensor added = at::ones({1}).requires_grad_();
+  sgd.add_param_group(std::vector{added});
+  step([&] { return (late.w + added).sum() * (rank + 1); });
+  const double expected = 1 - 0.1 * (size + 1) / 2;
+  EXPECT_NEAR(late.value(), expected, 1e-6);
+  EXPECT_NEAR(added.item<double>(), expected, 1e-6);
+
+  late.w.requires_grad_(rank == 0);  // Frozen elsewhere, it counts as zero there.
+  step([&] { return (late.w + added).sum(); });
+  EXPECT_NEAR(late.value(), expected - 0.1 / size, 1e-6);
+}
+
+TEST_F(Ranks, AverageBesideTheWrapperToo) {
+  OneWeight bare;
+  const DistributedDataParallel wrapped(group, bare);
+  torch::optim::SGD sgd(bare.parameters(), 0.1);
+  hw.backward_and_step(bare.w.sum() * (rank + 1), sgd);
+  TrainStep(hw, bare, sgd)([&] { return bare.w.sum() * (rank + 1); });
+  EXPECT_NEAR(bare.value(), 1 - 0.1 * (size + 1), 1e-6);
+}
+
+TEST_F(Ranks, LeaveATensorAloneThatIsEachRanksOwn) {
+  OneWeight shared;
+  DistributedDataParallel wrapped(group, shared);
+  const Tensor own = at::ones({rank + 1}).requires_grad_();
+  torch::optim::SGD sgd(std::vector{shared.w, own}, 0.1);
+  const LoggedWarnings warnings;
+  TrainStep(hw, wrapped, sgd)([&] { return shared.w.sum() + own.sum() * (rank + 1); });
+  EXPECT_NEAR(own[0].item<double>(), 1 - 0.1 * (rank + 1), 1e-6);
+  EXPECT_EQ(warnings.text.find("not averaged") != std::string::npos, size > 1);
+}
+
+TEST_F(Ranks, SearchOneLineWithLbfgs) {
+  OneWeight one;
+  DistributedDataParallel wrapped(group, one);
+  torch::optim::LBFGS lbfgs(one.parameters(),
+                            torch::optim::LBFGSOptions(1).line_search_fn("strong_wolfe"));
+  TrainStep(hw, wrapped, lbfgs)([&] { return (one.w - 3 * rank).square().sum(); });
+  EXPECT_NEAR(one.value(), 1.5 * (size - 1), 1e-4);
+  EXPECT_TRUE(alike(one.w.detach()));
 }
 
 TEST_F(Ranks, NameWhereTheirModelsDiffer) {

@@ -22,9 +22,9 @@ def loss_alone():
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_cpp_tests_hold_on_several_ranks(size, tmp_path):
-    command = [BIN / "hearth_tests", "--gtest_filter=Ranks.*"]
+    command = [BIN / "hearth_tests", "--gtest_filter=Ranks.*:RandomPrograms.*"]
     for out, _ in ranks.outputs(size, command, HEARTH_TEST_FOLDER=tmp_path):
-        assert "[  PASSED  ] 9 tests" in out
+        assert "[  PASSED  ] 15 tests" in out
 
 
 @pytest.mark.parametrize("size", [2, 3])
