@@ -76,8 +76,10 @@ HEARTH_INLINE V reciprocal_or_zero(V sum) {
   return sum == 0 ? V{} : 1 / sum;
 }
 
-/// Where a running maximum starts. It is finite, so scores that are all -inf give zeros, not NaN.
+/// Where a running maximum starts. It is the lowest finite number, so every finite score counts,
+/// and scores that are all -inf give zeros, not NaN.
 template <class A>
-inline constexpr A kLowest = static_cast<A>(sizeof(A) == 8 ? -1.7e308 : -3.4e38);
+inline constexpr A kLowest =
+    static_cast<A>(sizeof(A) == 8 ? -0x1.fffffffffffffp1023 : -0x1.fffffep127);
 
 }  // namespace hearth::kernels
