@@ -169,7 +169,7 @@ struct Padding {
 
 /// A bool array, each of whose entries stands for a square of `size` by `size`.
 struct Array {
-  const uint8_t* keep;  ///< [batch, heads, rows, columns], where the first three may be 1.
+  const uint8_t* keep;  ///< [batch, heads, rows, columns], where any may be 1.
   int64_t batch;
   int64_t heads;
   int64_t rows;
@@ -181,7 +181,8 @@ struct Array {
     return keep + (own * rows + (rows > 1 ? index : 0)) * columns;
   }
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
-    if (size < 8) return Cover::Unknown;  // Looking would cost as much as reading the rows.
+    if (size < 8 || columns == 1)
+      return Cover::Unknown;  // Looking would cost as much as reading the rows.
     const Span down{queries.first / size, queries.last / size};
     const Span across{keys.first / size, keys.last / size};
     bool none = true;
@@ -197,6 +198,7 @@ struct Array {
   }
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
     const uint8_t* entries = line(plane, query / size);
+    if (columns == 1) return entries[0] != 0 ? ~uint64_t{0} : 0;
     uint64_t bits = 0;
     if (size > 1 || keys.size() % 8 != 0) {
       for (int64_t j = keys.first / size, last = keys.last / size; j <= last; ++j) {

@@ -1,9 +1,11 @@
 #include "ops/attention/rules.hpp"
 
 #include <ATen/ops/tensor.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
+#include "ops/attention/expanded.hpp"
 #include "ops/attention/host_rules.hpp"
 #include "ops/attention/rule_tensor.hpp"
 
@@ -181,15 +183,18 @@ struct PaddingRule final : MaskRule {
 
 struct ArrayRule final : MaskRule {
   ArrayRule(const Tensor& given, int64_t size, bool copy)
-      : keep(given, at::kBool, copy), rows(given.size(2)), columns(given.size(3)), size(size) {
-    batch = given.size(0);
-    heads = given.size(1);
+      : keep(unexpanded(given), at::kBool, copy),
+        rows(keep.sizes()[2]),
+        columns(given.size(3)),
+        size(size) {
+    batch = keep.sizes()[0];
+    heads = keep.sizes()[1];
     same_for_all_queries = rows == 1;
-    array_entries = given.numel();
+    array_entries = c10::multiply_integers(keep.sizes());
   }
 
   [[nodiscard]] planning::Array at_address(const void* data) const {
-    return {static_cast<const uint8_t*>(data), batch, heads, rows, columns, size};
+    return {static_cast<const uint8_t*>(data), batch, heads, rows, keep.sizes()[3], size};
   }
   void check(int64_t queries, int64_t keys) const override {
     const int64_t down = kernels::ceil_div(queries, size);
@@ -204,7 +209,7 @@ struct ArrayRule final : MaskRule {
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
     const Tensor host = keep.on_host();
-    return host_rule(at_address(host.const_data_ptr()), host);
+    return std::make_unique<HostArray>(at_address(host.const_data_ptr()), host);
   }
   void append_to(Program& program, c10::Device device) const override {
     append(program, {.kind = StepKind::Array, .array = at_address(keep.data_on(device))});
@@ -212,7 +217,7 @@ struct ArrayRule final : MaskRule {
 
   RuleTensor keep;
   int64_t rows;
-  int64_t columns;
+  int64_t columns;  ///< As given. `keep` holds only one if they were expanded.
   int64_t size;
 };
 
@@ -317,11 +322,7 @@ Rule array_rule(const Tensor& keep, int64_t size, bool copy) {
               keep.dim() == 3
                   ? ": mask.unsqueeze(1) for one per sample, or mask.unsqueeze(0) for one per head"
                   : "");
-  Tensor array = keep.dim() == 2 ? keep.unsqueeze(0).unsqueeze(0) : keep;
-  for (int64_t dim = 0; dim < 3; ++dim) {
-    if (array.stride(dim) == 0 && array.size(dim) > 1)
-      array = array.narrow(dim, 0, 1);  // It was expanded.
-  }
+  const Tensor array = keep.dim() == 2 ? keep.unsqueeze(0).unsqueeze(0) : keep;
   return std::make_shared<ArrayRule>(array, size, copy);
 }
 

@@ -33,7 +33,7 @@ inline int64_t blocks_in_plane(int64_t queries, int64_t keys) {
   return kernels::ceil_div(queries, kSide) * kernels::ceil_div(keys, kSide);
 }
 
-/// A rule whose tensors the host can read.
+/// A rule whose tensors the host can read. It is asked about whole blocks of keys.
 class HostRule {
  public:
   virtual ~HostRule() = default;
