@@ -69,6 +69,7 @@ class BackwardWorker {
       k_.template load<T>(p_, q.b, q.h / p_.group(), lists.blocks[entry], key_rows_);
       const BlockShape shape(p_.plan, lists.patterns[entry], k_.count, q.count);
       differentiate(q, shape);
+      if (shape.unseen != 0) k_.keys = k_.summable(p_, k_.keys, shape.unseen, key_rows_);
       add_to_columns(p_, shape, k_.keys, products_, grad_q_columns_);
       if (for_keys) add_to_keys(q, shape, k_.first, p_.keys);
       if (b_.grad_scores != nullptr) save_score_gradients(q, shape, entry);
@@ -111,6 +112,7 @@ class BackwardWorker {
     load_query_rows<T>(p_, b_.grad_out, q, 1, grad_rows_, grad_columns_);
     const A* stats = static_cast<const A*>(b_.stats) + 2 * p_.query_index(q.b, q.h, q.first);
     terms_ = {};
+    if (WidthInLanes<T>::suits(p_, q)) fill_zeros(scores_, kSquare);  // for the idle lanes
     for (int i = 0; i < q.count; ++i) {
       const T* out = b_.out.row<T>(q.b, q.h, q.first + i);
       terms_.top[i] = stats[2 * i];
@@ -122,8 +124,15 @@ class BackwardWorker {
   }
 
   void differentiate(const QueryBlock& q, const BlockShape& shape) {
-    compute_scores(p_, q, k_, shape, query_columns_, scores_);
+    // Forward's maximum fits only scores that are rounded as forward's were.
+    if (WidthInLanes<T>::suits(p_, q)) {
+      WidthInLanes<T>{p_, q, query_rows_, nullptr}.multiply_keys(k_, shape, scores_);
+    } else {
+      multiply_into_square(p_, shape, k_.keys, query_columns_, scores_);
+    }
+    finish_scores<T>(p_, q, k_, shape, scores_);
     multiply_into_square(p_, shape, k_.values, grad_columns_, products_);
+    clear_rows(shape.unseen, products_, kBlock);
     score_gradients(p_, q, k_, shape, terms_, scores_, products_);
   }
 

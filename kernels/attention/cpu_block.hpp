@@ -41,9 +41,14 @@ struct BlockShape {
     for (int top = 0; top < key_count; top += kStrip) {
       const int bottom = min(top + kStrip, key_count);
       uint64_t any = 0;
-      for (int key = top; key < bottom; ++key) any |= bits[key];
+      uint64_t hidden = 0;
+      for (int key = top; key < bottom; ++key) {
+        any |= bits[key];
+        hidden |= uint64_t{bits[key] == 0} << key;
+      }
       any &= ~uint64_t{0} >> (kBlock - query_count);
       if (any == 0) continue;
+      unseen |= hidden;
       const Rectangle strip{top, bottom, __builtin_ctzll(any) / kStrip * kStrip,
                             round_up(kBlock - __builtin_clzll(any), kStrip)};
       Rectangle& last = rectangles[max(count - 1, 0)];
@@ -61,7 +66,14 @@ struct BlockShape {
   Rectangle rectangles[kBlock / kStrip] = {};
   int count = 0;
   const uint64_t* bits = nullptr;  ///< For each key. Null where all are kept.
+  uint64_t unseen = 0;             ///< A bit for each key of the rectangles that no query sees.
 };
+
+/// Sets the rows whose bits are set in `which` to zero.
+template <class A>
+HEARTH_INLINE void clear_rows(uint64_t which, A* rows, int64_t stride) {
+  for (; which != 0; which &= which - 1) fill_zeros(rows + __builtin_ctzll(which) * stride, stride);
+}
 
 /// `kept` in the lanes whose bit is set, counting from the lowest, and `other` in the rest.
 template <class V>
@@ -131,6 +143,27 @@ struct KeyBlock {
     for (int j = 0; j < kBlock; ++j) column_keys[j] = mask.column_key(first + j);
   }
 
+  /// `keys` or `values`, fit to be summed with weights that are zero for the `unseen` keys. If one
+  /// of those is not finite, the result is a cleared copy in `buffer`, which may be `rows` itself.
+  [[gnu::noinline]] const A* summable(const attention::Problem& p, const A* rows, uint64_t unseen,
+                                      A* buffer) const {
+    const int64_t stride = padded_width(p);
+    Vec<A> zero_or_nan{};
+    A rest = 0;
+    for (uint64_t left = unseen; left != 0; left &= left - 1) {
+      const A* row = rows + __builtin_ctzll(left) * stride;
+      Vec<A> sum{};
+      int64_t d = 0;
+      for (; d + kLanes<A> <= p.width; d += kLanes<A>) sum += HEARTH_ISA::load<kLanes<A>>(row + d);
+      for (; d < p.width; ++d) rest += row[d] * 0;
+      zero_or_nan += sum * 0;
+    }
+    if (sum_lanes(zero_or_nan) + rest == 0) return rows;
+    if (rows != buffer) copy_rows(rows, stride, buffer, stride, count, p.width, A{1});
+    clear_rows(unseen, buffer, stride);
+    return buffer;
+  }
+
   int64_t first;
   int count;
   const A* keys;
@@ -184,14 +217,23 @@ HEARTH_INLINE void add_to_columns(const attention::Problem& p, const BlockShape&
 }
 
 /// The bias has the keys along its rows, so whole strips of it are transposed first.
-template <class A>
-HEARTH_INLINE void add_bias(const attention::Problem& p, const A* bias, const Rectangle& r,
-                            A* scores) {
+template <class B, class A>
+HEARTH_INLINE void add_bias(const attention::Problem& p, const QueryBlock& q, const KeyBlock<A>& k,
+                            Rectangle r, A* scores) {
+  const B* bias = p.bias.row<B>(q.b, q.h, q.first) + k.first * p.bias_key_stride;
+  r.right = min(r.right, q.count);
   const int keys = p.bias_key_stride == 1 ? (r.bottom - r.top) / kStrip * kStrip : 0;
   const int strips_end = r.left + (r.right - r.left) / kStrip * kStrip;
   for (int i = r.left; i < strips_end; i += kStrip) {
     alignas(64) A strip[kBlock * kStrip];
-    transpose(bias + i * p.bias.row_stride + r.top, p.bias.row_stride, strip, kStrip, kStrip, keys);
+    const B* from = bias + i * p.bias.row_stride + r.top;
+    if constexpr (std::is_same_v<B, A>) {
+      transpose(from, p.bias.row_stride, strip, kStrip, kStrip, keys);
+    } else {
+      alignas(64) A widened[kStrip * kBlock];
+      copy_rows(from, p.bias.row_stride, widened, kBlock, kStrip, keys, A{1});
+      transpose(widened, kBlock, strip, kStrip, kStrip, keys);
+    }
     for (int j = 0; j < keys; ++j) {
       A* to = scores + (r.top + j) * kBlock + i;
       for (int c = 0; c < kStrip; c += kLanes<A>)
@@ -200,19 +242,19 @@ HEARTH_INLINE void add_bias(const attention::Problem& p, const A* bias, const Re
   }
   for (int i = r.left; i < r.right; ++i) {
     for (int j = i < strips_end ? r.top + keys : r.top; j < r.bottom; ++j)
-      scores[j * kBlock + i] += bias[i * p.bias.row_stride + j * p.bias_key_stride];
+      scores[j * kBlock + i] += load<1>(bias + i * p.bias.row_stride + j * p.bias_key_stride);
   }
 }
 
 /// Adds the bias to the products of a block. Entries that the mask drops become -inf.
-template <class A>
+template <class T, class A = Sum<T>>
 [[gnu::noinline]] void finish_scores(const attention::Problem& p, const QueryBlock& q,
                                      const KeyBlock<A>& k, const BlockShape& shape, A* scores) {
   constexpr int W = kLanes<A>;
   for (const Rectangle& r : shape) {
     if (p.bias.data != nullptr) {
-      add_bias(p, p.bias.row<A>(q.b, q.h, q.first) + k.first * p.bias_key_stride,
-               {r.top, r.bottom, r.left, min(r.right, q.count)}, scores);
+      std::is_same_v<T, A> || p.bias_has_sum_type ? add_bias<A>(p, q, k, r, scores)
+                                                  : add_bias<T>(p, q, k, r, scores);
     }
     for (int j = r.top; shape.bits != nullptr && j < r.bottom; ++j) {
       for (int i = r.left; i < r.right; i += W) {
@@ -222,14 +264,6 @@ template <class A>
       }
     }
   }
-}
-
-template <class A>
-HEARTH_INLINE void compute_scores(const attention::Problem& p, const QueryBlock& q,
-                                  const KeyBlock<A>& k, const BlockShape& shape,
-                                  const A* query_columns, A* scores) {
-  multiply_into_square(p, shape, k.keys, query_columns, scores);
-  finish_scores(p, q, k, shape, scores);
 }
 
 /// The dropout factors of key `j` and the queries from `i`.

@@ -74,9 +74,10 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
     k.template load<T>(p, q.b, q.h / p.group(), lists.blocks[entry], rows);
     const BlockShape shape(p.plan, lists.patterns[entry], k.count, q.count);
     layout.multiply_keys(k, shape, scores);
-    finish_scores(p, q, k, shape, scores);
+    finish_scores<T>(p, q, k, shape, scores);
     advance_softmax(p, q, k, shape, softmax, scores);
     layout.scale_totals(softmax.factors);
+    if (shape.unseen != 0) k.values = k.summable(p, k.values, shape.unseen, rows + size);
     layout.add_values(k, shape, scores);
   }
 

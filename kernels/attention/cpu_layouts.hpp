@@ -40,7 +40,8 @@ struct QueriesInLanes {
   A* totals;
 };
 
-/// For a few queries, as in decoding, which would leave most lanes idle: [query][width].
+/// For a few queries, as in decoding, which would leave most lanes idle: [query][width]. Its dot
+/// products add in another order, so backward takes its scores from here too.
 template <class T, class A = Sum<T>>
 struct WidthInLanes {
   static constexpr int W = kLanes<A>;
@@ -50,8 +51,8 @@ struct WidthInLanes {
   }
 
   HEARTH_INLINE void load_queries(A* /*spare*/) const {
-    copy_rows(p.q.row<T>(q.b, q.h, q.first), p.q.row_stride, queries, p.width, q.count, p.width,
-              static_cast<A>(p.scale));
+    copy_rows(p.q.row<T>(q.b, q.h, q.first), p.q.row_stride, queries, padded_width(p), q.count,
+              p.width, static_cast<A>(p.scale));
   }
 
   [[gnu::noinline]] void multiply_keys(const KeyBlock<A>& k, const BlockShape& shape,
@@ -65,7 +66,7 @@ struct WidthInLanes {
         for (int i = 0; i < q.count; ++i) {
           Vec<A> sums[kKeys] = {};
           for (int64_t d = 0; d < width; d += W) {
-            const Vec<A> query = load<W>(queries + i * width + d);
+            const Vec<A> query = load<W>(queries + i * stride + d);
 #pragma GCC unroll 8
             for (int n = 0; n < kKeys; ++n)
               sums[n] += query * load<W>(k.keys + (j + min(n, last)) * stride + d);

@@ -93,6 +93,9 @@ struct BackwardPass
   /// Lifts p clear of half precision's subnormals.
   static constexpr float kWeightLift = kRoundsToHalf ? 16384 : 1;
   static constexpr bool kLiftsGradients = kRoundsToHalf && kAbilities.flushes_half;
+  /// Values that no query sees are cleared either in their products with g, or in their copy where
+  /// that passes through registers. Each takes fewer instructions on its cards.
+  static constexpr bool kClearsProducts = ForKeys || kAbilities.async_copies;
 
   struct State {
     Totals scores{};  ///< dq or dk
@@ -197,7 +200,14 @@ struct BackwardPass
     int buffer = 0;
     Visit next = walk.next();
     stream.begin(shared.row(0), next, width);
-    stream.receive_all();
+    const auto receive_next = [&] {
+      if (!ForKeys && next.pattern != kFull) {
+        Base::clear_unseen(p, walk, next, stream.first_copy);
+        if constexpr (!kClearsProducts) Base::clear_unseen(p, walk, next, stream.second_copy);
+      }
+      stream.receive_all();
+    };
+    receive_next();
     while (next.rows > 0) {
       const Visit visit = next;
       const S* streamed = shared.row(buffer);
@@ -206,7 +216,7 @@ struct BackwardPass
       stream.begin(shared.row(buffer), next, width);
       if (visit.pattern != kUnlisted && own.first < own.count)
         step(own, visit, column, pair, streamed, state);
-      stream.receive_all();
+      receive_next();
     }
   }
 
@@ -219,7 +229,13 @@ struct BackwardPass
     };
     Scores weights = pair[0].dots(streamed);
     Scores gradients = pair[1].dots(second);
-    Base::finish_scores(weights, p, factors.scale, own, visit);
+    Base::add_bias(weights, p, factors.scale, own, visit);
+    if (!Base::is_whole(visit)) {
+      Base::for_each_hidden(p, own, visit, [&](int r, int c) {
+        weights(r, c) = kHidden;
+        if constexpr (kClearsProducts) gradients(r, c) = 0;
+      });
+    }
     if (p.dropout.seed == nullptr) {
       differentiate<false>(weights, gradients, own, visit, record);
     } else {

@@ -209,39 +209,26 @@ struct Tiling {
     typename Tiles::Left held_[kRowTiles][kDepths];
   };
 
-  /// Applies the bias and the mask to dot products. A whole block without a bias takes no branch.
-  template <bool Packed>
-  HEARTH_DEVICE static void finish_scores(Scores& scores, const Problem& p, float scale,
-                                          const OwnRows<Packed>& own, const Visit& visit) {
-    if (p.bias.data != nullptr) add_bias(scores, p, scale, own, visit);
-    if (visit.pattern != kFull || visit.rows < kStep) hide(scores, p, own, visit);
-  }
-
- private:
+  /// Turns dot products into scores, if there is a bias.
   template <bool Packed>
   HEARTH_DEVICE static void add_bias(Scores& scores, const Problem& p, float scale,
                                      const OwnRows<Packed>& own, const Visit& visit) {
-    const int64_t own_stride = kOwnsKeys ? p.bias_key_stride : p.bias.row_stride;
-    const int64_t stride = kOwnsKeys ? p.bias.row_stride : p.bias_key_stride;
-    HEARTH_UNROLL
-    for (int r = 0; r < Scores::kRows; ++r) {
-      const Place place = own.place(p, Scores::row(r));
-      const int first = pinned(Scores::column(0));
-      const float* bias =
-          p.bias.row<float>(own.b, place.head, 0) + place.index * own_stride + visit.first * stride;
-      HEARTH_UNROLL
-      for (int c = 0; c < Scores::kColumns; ++c) {
-        const int column = min(first + Scores::column_offset(c), visit.rows - 1);
-        // An explicit FMA, so that backward rounds as forward did.
-        scores(r, c) = __builtin_fmaf(scores(r, c), scale, bias[column * stride]);
-      }
-      schedule_apart();
+    if (p.bias.data == nullptr) return;
+    if (std::is_same_v<S, float> || p.bias_has_sum_type) {
+      add_bias_of<float>(scores, p, scale, own, visit);
+    } else {
+      add_bias_of<S>(scores, p, scale, own, visit);
     }
   }
 
-  template <bool Packed>
-  HEARTH_DEVICE static void hide(Scores& scores, const Problem& p, const OwnRows<Packed>& own,
-                                 const Visit& visit) {
+  HEARTH_DEVICE static bool is_whole(const Visit& visit) {
+    return visit.pattern == kFull && visit.rows >= kStep;
+  }
+
+  /// Calls `hide(r, c)` for each of a lane's scores that the mask drops, or that lies past the end.
+  template <bool Packed, class F>
+  HEARTH_DEVICE static void for_each_hidden(const Problem& p, const OwnRows<Packed>& own,
+                                            const Visit& visit, const F& hide) {
     const uint64_t inside = visit.rows < kBlock ? (uint64_t{1} << visit.rows) - 1 : ~uint64_t{0};
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
@@ -256,9 +243,50 @@ struct Tiling {
       HEARTH_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c) {
         const int bit = Scores::column_offset(c);
-        if ((static_cast<uint32_t>(visible >> (bit / 32 * 32)) & 1U << bit % 32) == 0)
-          scores(r, c) = kHidden;
+        if ((static_cast<uint32_t>(visible >> (bit / 32 * 32)) & 1U << bit % 32) == 0) hide(r, c);
       }
+    }
+  }
+
+  /// Clears the keys that no query of the thread block sees, in a copy that is under way. Every
+  /// wave must call this, except that one whose pattern is full would find nothing.
+  template <class AnyWalk, class AnyCopy>
+  HEARTH_DEVICE static void clear_unseen(const Problem& p, const AnyWalk& walk, const Visit& visit,
+                                         AnyCopy& copy) {
+    const int other = kLists > 1 ? walk.other_pattern(visit) : kUnlisted;
+    if (visit.rows == 0 || visit.pattern == kFull || other == kFull) return;
+    // At least one of the two is listed.
+    const auto by_key = [&](int pattern, int otherwise) {
+      const int64_t listed = pattern != kUnlisted ? pattern : otherwise;
+      return p.plan.bits + (2 * listed + 1) * kBlock + (visit.first & (kBlock - 1));
+    };
+    const uint64_t* own_queries = by_key(visit.pattern, other);
+    const uint64_t* other_queries = by_key(other, visit.pattern);
+    const auto unseen = [&](int row) {
+      return (own_queries[row] | (kLists > 1 ? other_queries[row] : 0)) == 0;
+    };
+    copy.clear_rows(unseen);
+  }
+
+ private:
+  template <class B, bool Packed>
+  HEARTH_DEVICE static void add_bias_of(Scores& scores, const Problem& p, float scale,
+                                        const OwnRows<Packed>& own, const Visit& visit) {
+    const int64_t own_stride = kOwnsKeys ? p.bias_key_stride : p.bias.row_stride;
+    const int64_t stride = kOwnsKeys ? p.bias.row_stride : p.bias_key_stride;
+    HEARTH_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const Place place = own.place(p, Scores::row(r));
+      const int first = pinned(Scores::column(0));
+      const B* bias =
+          p.bias.row<B>(own.b, place.head, 0) + place.index * own_stride + visit.first * stride;
+      HEARTH_UNROLL
+      for (int c = 0; c < Scores::kColumns; ++c) {
+        const int column = min(first + Scores::column_offset(c), visit.rows - 1);
+        // An explicit FMA, so that backward rounds as forward did.
+        scores(r, c) = __builtin_fmaf(scores(r, c), scale, to_float(bias[column * stride]));
+      }
+      schedule_apart();
     }
   }
 };

@@ -104,7 +104,12 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
       Scores scores{};
       if (listed) {
         scores = q.dots(shared.row(0));
-        Base::finish_scores(scores, p, factors.scale, own, visit);
+        Base::add_bias(scores, p, factors.scale, own, visit);
+      }
+      if (!Base::is_whole(visit)) {
+        if (listed)
+          Base::for_each_hidden(p, own, visit, [&](int r, int c) { scores(r, c) = kHidden; });
+        Base::clear_unseen(p, walk, visit, value_copy);
       }
       value_copy.wait();
       barrier();

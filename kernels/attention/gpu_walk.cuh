@@ -43,7 +43,11 @@ class Walk {
   /// Each listed block stands for `span` of the `length` streamed rows.
   HEARTH_DEVICE Walk(const BlockLists& lists, const Pack<EntryRange, Lists>& ranges, int span,
                      int length)
-      : lists_(lists), span_(span), length_(length), ranges_(ranges) {
+      : lists_(lists),
+        span_(span),
+        length_(length),
+        other_start_(ranges[Lists - 1].begin),
+        ranges_(ranges) {
     HEARTH_UNROLL
     for (int i = 0; i < Lists; ++i) look_ahead(i);
   }
@@ -56,6 +60,19 @@ class Walk {
       visit_.rows -= Step;
     }
     return visit_;
+  }
+
+  /// What the other list has for the block of `visit`, which is the latest or the one before. It is
+  /// looked up again, so that steps which do not ask pay nothing.
+  [[nodiscard]] HEARTH_DEVICE int other_pattern(const Visit& visit) const {
+    int pattern = kUnlisted;
+    HEARTH_UNROLL
+    for (int back = 1; back <= 2; ++back) {
+      const int entry = ranges_[Lists - 1].begin - back;
+      if (entry >= other_start_ && load_uniform(lists_.blocks + entry) == visit.first / kBlock)
+        pattern = load_uniform(lists_.patterns + entry);
+    }
+    return pattern;
   }
 
  private:
@@ -85,6 +102,7 @@ class Walk {
   const BlockLists& lists_;
   int span_;
   int length_;
+  int other_start_;
   Pack<EntryRange, Lists> ranges_;
   int ahead_[Lists];
   Visit visit_;

@@ -9,6 +9,8 @@
 //   ds[i][j] = p[i][j] * (keep[i][j] * <g[i], v[j]> - delta[i])
 //   dq[i] = scale * sum of ds[i][j] k[j],   dk[j] = scale * sum of ds[i][j] q[i],
 //   dv[j] = sum of p[i][j] * keep[i][j] * g[i]
+// A weight of zero does not cancel NaN or infinity, so the kernels keep the rows of keys that no
+// query sees out of these sums.
 #pragma once
 
 #include "platform/random.hpp"
@@ -77,7 +79,7 @@ struct View {
   }
 };
 
-/// Views hold `dtype`, except the bias. That and the untyped arrays hold its sum type.
+/// Views hold `dtype`, and the untyped arrays its sum type. The bias may hold either.
 struct Problem {
   Plan plan;
   int64_t batch = 0;
@@ -88,6 +90,7 @@ struct Problem {
   int64_t width = 0;
   DType dtype = DType::Float32;
   bool tf32 = false;  ///< Whether a GPU may round float32 operands to TF32.
+  bool bias_has_sum_type = true;
   View q;
   View k;
   View v;

@@ -41,6 +41,7 @@ class TileCopy {
       } else {
         // A load under a condition would be waited for where its branch ends.
         held_[i] = load_pack<4>(reinterpret_cast<const uint32_t*>(inside(i) ? source : from));
+        kept_[i] = inside(i);
       }
     }
   }
@@ -62,8 +63,29 @@ class TileCopy {
       for (int i = 0; i < kPasses; ++i) {
         Words<4> words;
         HEARTH_UNROLL
-        for (int w = 0; w < 4; ++w) words[w] = inside(i) ? held_[i][w] : 0;
+        for (int w = 0; w < 4; ++w) words[w] = kept_[i] ? held_[i][w] : 0;
         store_pack(reinterpret_cast<uint32_t*>(to_ + i * kRowsAtOnce * Stride), words);
+      }
+    }
+  }
+
+  /// Makes zeros of some rows, between `commit` and `wait`. The whole wave calls this, and each
+  /// thread asks `unwanted(row)` about the rows that it copies.
+  template <class F>
+  HEARTH_DEVICE void clear_rows(const F& unwanted) {
+    const int first = pinned(thread_index()) / kPacksInRow % Rows;
+    uint32_t passes = 0;
+    HEARTH_UNROLL
+    for (int i = 0; i < kPasses; ++i) passes |= uint32_t{unwanted(first + i * kRowsAtOnce)} << i;
+    if (!any_lane(passes != 0)) return;
+    if constexpr (kAbilities.async_copies) wait_for_copies();
+    HEARTH_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      if (!takes_part() || (passes >> i & 1) == 0) continue;
+      if constexpr (kAbilities.async_copies) {
+        store_pack(reinterpret_cast<uint32_t*>(to_ + i * kRowsAtOnce * Stride), Words<4>{});
+      } else {
+        kept_[i] = false;
       }
     }
   }
@@ -84,6 +106,7 @@ class TileCopy {
   S* to_;
   int rows_left_;
   Words<4> held_[kPasses];
+  bool kept_[kPasses];  ///< Or else zeros are written in their place.
 };
 
 /// Ends a step of a loop that has `staging_buffers`, and begins the next: after it, what the

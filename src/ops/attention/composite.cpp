@@ -53,10 +53,14 @@ class Chunks {
             keep.flatten(3).narrow(3, 0, key_count)};
   }
 
-  /// The rows of q, k, v or the bias (0 to 3), or of its gradient, that a chunk's queries select.
+  /// Whether q, k, v or the bias (0 to 3) has a row for each query.
+  [[nodiscard]] static bool is_by_query(int input, const Tensor& whole) {
+    return input == 0 || (input == 3 && whole.size(2) != 1);
+  }
+
+  /// The rows of that input, or of its gradient, that a chunk's queries select.
   [[nodiscard]] static Tensor query_rows(const Chunk& chunk, int input, const Tensor& whole) {
-    const bool by_query = input == 0 || (input == 3 && whole.size(2) != 1);
-    return by_query ? whole.narrow(2, chunk.first, chunk.count) : whole;
+    return is_by_query(input, whole) ? whole.narrow(2, chunk.first, chunk.count) : whole;
   }
 
   /// The dimension of that input which runs over the keys, or -1.
@@ -89,8 +93,13 @@ class Chunks {
       return t.reshape(
           {batch, key_heads, heads / std::max<int64_t>(key_heads, 1) * chunk.count, t.size(3)});
     };
-    Tensor scores =
-        grouped(q.mul(a_.scale)).matmul(parts[1].mT()).view({batch, heads, chunk.count, keys});
+    // A weight of zero would not cancel NaN or infinity in a key that no query sees.
+    Tensor seen = chunk.keep.any(2);
+    if (heads_ > 1) seen = seen.view({batch_, key_heads, heads / key_heads, keys}).any(2);
+    const Tensor unseen = seen.logical_not().unsqueeze(3);
+    const Tensor k = parts[1].masked_fill(unseen, 0);
+    const Tensor v = parts[2].masked_fill(unseen, 0);
+    Tensor scores = grouped(q.mul(a_.scale)).matmul(k.mT()).view({batch, heads, chunk.count, keys});
     if (parts[3].defined()) scores = scores.add(parts[3]);
     scores = scores.masked_fill(chunk.keep.logical_not(), -std::numeric_limits<float>::infinity());
     if (keys > 0)
@@ -107,7 +116,7 @@ class Chunks {
       weights =
           weights.mul(dropout_factors(rows, chunk.keys, a_.seed, a_.dropout_p, q.scalar_type()));
     }
-    return grouped(weights).matmul(parts[2]).view(q.sizes()).div(sums.masked_fill(sums.eq(0), 1));
+    return grouped(weights).matmul(v).view(q.sizes()).div(sums.masked_fill(sums.eq(0), 1));
   }
 
   /// The whole output. In grad mode this keeps every chunk's scores.
@@ -196,8 +205,12 @@ variable_list attention_composite_gradients(const AttentionArguments& a, const T
   const variable_list inputs{a.q, a.k, a.v, four_dimensional(a.bias)};
   const int count = needs_grad(a.bias) ? 4 : 3;
   variable_list grads(inputs.size());
-  for (int i = 0; i < count; ++i)
-    grads[i] = inputs[i].new_zeros(inputs[i].sizes(), sum_type(a.q.scalar_type()));
+  for (int i = 0; i < count; ++i) {
+    const at::ScalarType type = inputs[i].scalar_type();
+    // Where each chunk has rows of its own, nothing is summed.
+    grads[i] = inputs[i].new_zeros(inputs[i].sizes(),
+                                   Chunks::is_by_query(i, inputs[i]) ? type : sum_type(type));
+  }
   for (int64_t index = 0; index < chunks.size(); ++index) {
     const Chunk chunk = chunks[index];
     variable_list parts = Chunks::parts(chunk, inputs);
@@ -213,7 +226,8 @@ variable_list attention_composite_gradients(const AttentionArguments& a, const T
     for (int i = 0; i < count; ++i) {
       const Tensor rows = Chunks::query_rows(chunk, i, grads[i]);
       const int keys = Chunks::key_dimension(i, rows);
-      keys < 0 ? rows.add_(found[i]) : rows.index_add_(keys, chunk.keys, found[i]);
+      const Tensor term = found[i].to(rows.scalar_type());
+      keys < 0 ? rows.add_(term) : rows.index_add_(keys, chunk.keys, term);
     }
   }
   if (count == 4) grads[3] = grads[3].view(a.bias.sizes());

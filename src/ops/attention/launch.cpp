@@ -63,15 +63,14 @@ class RowLayout {
   int64_t width_;
 };
 
-/// The bias in the type of the sums, as [B, H, Lq, Lk]. A GPU needs one for an unusual scale.
+/// A view of the bias as [B, H, Lq, Lk]. A GPU needs one for an unusual scale.
 Tensor kernel_bias(const AttentionArguments& a, Path path) {
-  const at::ScalarType sums = sum_type(a.q.scalar_type());
   Tensor bias = a.bias;
   if (!bias.defined() && path == Path::GpuKernel &&
       !(a.scale >= kernels::attention::kLeastGpuScale))
-    bias = a.q.new_zeros({1}, sums);
+    bias = a.q.new_zeros({1});
   if (!bias.defined()) return bias;
-  return bias.to(sums).expand({a.q.size(0), a.q.size(1), a.q.size(2), a.k.size(2)});
+  return bias.expand({a.q.size(0), a.q.size(1), a.q.size(2), a.k.size(2)});
 }
 
 /// [B, H, L, D], laid out as [B, L, H, D] where `like` is, so that merging the heads copies
@@ -102,6 +101,7 @@ class KernelCall {
                 .width = rows_.width(),
                 .dtype = kernel_type(q_.scalar_type()),
                 .tf32 = allows_tf32(),
+                .bias_has_sum_type = bias_.defined() && bias_.scalar_type() == sums,
                 .q = view_of(q_),
                 .k = view_of(k_),
                 .v = view_of(v_),
@@ -144,7 +144,8 @@ class KernelCall {
   kernels::attention::Problem problem_;
 };
 
-/// Sums the blocks of ds into the shape of the bias. Nothing larger than those two is made.
+/// Sums the blocks of ds into the shape and type of the bias. Nothing larger than those two is
+/// made.
 Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
   const Tensor shape = four_dimensional(bias);
   const kernels::attention::Plan p = plan.for_kernel(1);
@@ -158,12 +159,16 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
   const std::array<Tensor, 4> places{plane.div(p.heads, "floor"), plane.remainder(p.heads),
                                      list.remainder(p.query_blocks),
                                      plan.get(MaskPlan::ByQuery, MaskPlan::Blocks).to(at::kLong)};
+  const std::array planned{p.batch, p.heads, p.query_blocks,
+                           MaskPlan::blocks_in(plan.keys()).expect_int()};
   std::array<int64_t, 4> counts{};
+  bool entries_overlap = false;
   Tensor index = list.new_zeros({1, 1, 1, p.entries});
   for (int dim = 0; dim < 4; ++dim) {
     counts.at(dim) =
         dim < 2 ? shape.size(dim) : kernels::ceil_div<int64_t>(shape.size(dim), kBlock);
     if (shape.size(dim) == 1) {
+      entries_overlap = entries_overlap || planned.at(dim) > 1;
       if (dim >= 2) blocks = blocks.sum(dim + 2, /*keepdim=*/true);
       if (dim < 3 && blocks.size(dim) > 1) blocks = blocks.sum(dim, /*keepdim=*/true);
       continue;
@@ -173,16 +178,18 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
       index = index.add(at::arange(blocks.size(dim), longs).view({-1, 1, 1, 1}).movedim(0, dim));
   }
   blocks = blocks.flatten(0, 3);
+  if (!entries_overlap) blocks = blocks.to(bias.scalar_type());  // Nothing but zeros is added.
   Tensor sums = blocks.new_zeros(
       {counts[0] * counts[1] * counts[2] * counts[3], blocks.size(1), blocks.size(2)});
   // Each is the one that adds in a fixed order on its device.
   sums.is_cpu() ? sums.index_add_(0, index.flatten(), blocks)
                 : sums.index_put_({OptionalTensor(index.flatten())}, blocks, true);
-  return sums.view({counts[0], counts[1], counts[2], counts[3], sums.size(1), sums.size(2)})
-      .transpose(3, 4)
-      .flatten(4)
-      .flatten(2, 3)
-      .narrow(2, 0, shape.size(2))
+  sums = sums.to(bias.scalar_type());
+  sums = sums.view({counts[0], counts[1], counts[2], counts[3], sums.size(1), sums.size(2)})
+             .transpose(3, 4)
+             .flatten(4)
+             .flatten(2, 3);
+  return sums.narrow(2, 0, shape.size(2))
       .narrow(3, 0, shape.size(3))
       .contiguous()
       .view(bias.sizes());
@@ -229,8 +236,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     double scale, double dropout_p, const OptionalTensor& seed, bool bias_grad, int64_t path) {
   AttentionArguments a{
       q, k, v, plan_tensors, bias.value_or(Tensor()), scale, dropout_p, seed.value_or(Tensor())};
-  const std::vector<Tensor> fitted =
-      bias_grad ? plan_for_bias_gradient(a) : plan_tensors.vec();
+  const std::vector<Tensor> fitted = bias_grad ? plan_for_bias_gradient(a) : plan_tensors.vec();
   a.plan = fitted;
   const MaskPlan plan = a.checked_plan();
   const ArgumentCheck check("sparse_attention's backward", "q", q);
@@ -245,7 +251,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const auto sums = q.options().dtype(sum_type(q.scalar_type()));
   const std::array grads{buffer_like(q), buffer_like(k), buffer_like(v)};
   const auto no_bias_grad = [&] {
-    return bias_grad ? q.new_zeros_symint(a.bias.sym_sizes(), sums) : q.new_zeros({0}, sums);
+    return bias_grad ? a.bias.new_zeros_symint(a.bias.sym_sizes()) : q.new_zeros({0}, sums);
   };
   if (!holds_data(q)) return {grads[0], grads[1], grads[2], no_bias_grad()};
   if (is_empty(a)) return {grads[0].zero_(), grads[1].zero_(), grads[2].zero_(), no_bias_grad()};

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "ops/attention/attention.hpp"
+#include "ops/attention/expanded.hpp"
 #include "ops/autograd.hpp"
 #include "ops/first_use.hpp"
 
@@ -60,12 +61,14 @@ struct Constants {
 class AttentionFunction : public torch::autograd::Function<AttentionFunction> {
  public:
   static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k,
-                               const Tensor& v, const OptionalTensor& bias, const Constants& c) {
+                               const Tensor& v, const OptionalTensor& bias,
+                               const OptionalTensor& bias_source, const Constants& c) {
     static const auto op = find_op<AttentionForward>("hearth::_attention_forward");
     variable_list saved{q, k, v, bias.value_or(Tensor()), c.seed.value_or(Tensor())};
     variable_list results;
     if (c.path == static_cast<int64_t>(Path::Composite)) {
-      results = {attention_composite({q, k, v, c.plan, saved[3], c.scale, c.dropout_p, saved[4]}),
+      results = {attention_composite(
+                     {q, k, v, c.plan, unexpanded(saved[3]), c.scale, c.dropout_p, saved[4]}),
                  q.new_empty({0})};
     } else {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -81,33 +84,44 @@ class AttentionFunction : public torch::autograd::Function<AttentionFunction> {
     context->saved_data["scale"] = c.scale;
     context->saved_data["dropout_p"] = c.dropout_p;
     context->saved_data["path"] = c.path;
+    context->saved_data["linked"] = bias_source.has_value();
     return results;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    static const auto op = find_op<AttentionBackward>("hearth::_attention_backward");
-    if (!grads[0].defined()) return variable_list(5);
+    if (!grads[0].defined()) return variable_list(kInputs);
     const variable_list saved = context->get_saved_variables();
     const std::vector<Tensor> plan = context->saved_data["plan"].toTensorVector();
-    const int64_t path = context->saved_data["path"].toInt();
+    const bool linked = context->saved_data["linked"].toBool() && !at::GradMode::is_enabled();
+    const Tensor source = linked ? source_if_unwatched(saved[3]) : Tensor();
     const AttentionArguments a{saved[0],
                                saved[1],
                                saved[2],
                                plan,
-                               saved[3],
+                               source.defined() ? source : saved[3],
                                context->saved_data["scale"].toDouble(),
                                context->saved_data["dropout_p"].toDouble(),
                                saved[4]};
-    if (at::GradMode::is_enabled() || path == static_cast<int64_t>(Path::Composite)) {
-      variable_list result = attention_composite_gradients(a, grads[0]);
-      result.emplace_back();  // for the constants
-      return result;
-    }
+    variable_list result = gradients(a, grads[0], saved, context->saved_data["path"].toInt());
+    result.resize(kInputs);
+    if (source.defined()) std::swap(result[3], result[4]);
+    return result;
+  }
+
+ private:
+  static constexpr size_t kInputs = 6;
+
+  /// Of q, k, v and the bias.
+  static variable_list gradients(const AttentionArguments& a, const Tensor& grad_out,
+                                 const variable_list& saved, int64_t path) {
+    static const auto op = find_op<AttentionBackward>("hearth::_attention_backward");
+    if (at::GradMode::is_enabled() || path == static_cast<int64_t>(Path::Composite))
+      return attention_composite_gradients(a, grad_out);
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [q, k, v, bias] =
-        op.call(grads[0], saved[5], saved[6], a.q, a.k, a.v, a.plan, if_defined(a.bias), a.scale,
+        op.call(grad_out, saved[5], saved[6], a.q, a.k, a.v, a.plan, if_defined(a.bias), a.scale,
                 a.dropout_p, if_defined(a.seed), needs_grad(a.bias), path);
-    return {q, k, v, needs_grad(a.bias) ? bias : Tensor(), Tensor()};
+    return {q, k, v, needs_grad(a.bias) ? bias : Tensor()};
   }
 };
 
@@ -115,8 +129,8 @@ std::tuple<Tensor, Tensor> with_autograd(const Tensor& q, const Tensor& k, const
                                          at::TensorList plan, const OptionalTensor& bias,
                                          double scale, double dropout_p, const OptionalTensor& seed,
                                          int64_t path) {
-  const variable_list results =
-      AttentionFunction::apply(q, k, v, bias, Constants{plan, scale, dropout_p, seed, path});
+  const variable_list results = AttentionFunction::apply(
+      q, k, v, bias, link_to_source(bias), Constants{plan, scale, dropout_p, seed, path});
   return {results[0], results[1]};
 }
 
@@ -167,7 +181,10 @@ Trial trial_like(const AttentionArguments& call) {
 
 void cast_for_autocast(AttentionArguments& a) {
   for (Tensor* t : {&a.q, &a.k, &a.v}) *t = to_autocast_type(*t);
-  a.bias = to_float(a.bias);
+  if (!a.bias.defined() || a.bias.scalar_type() == a.q.scalar_type()) return;
+  const Tensor narrow = unexpanded_if_constant(a.bias);
+  const Tensor cast = to_float(narrow);
+  if (!cast.is_same(narrow)) a.bias = cast.expand_symint(a.bias.sym_sizes());
 }
 
 double default_scale(int64_t width) {
@@ -181,6 +198,7 @@ Tensor public_op(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorLi
   if constexpr (Autocast) cast_for_autocast(a);
   const NoAutocast no_autocast;
   const MaskPlan plan = a.checked_plan();
+  a.bias = unexpanded_if_constant(a.bias);
   const int64_t width = q.sym_size(3).guard_int(__FILE__, __LINE__);
   a.scale = scale.value_or(default_scale(width));
   if (libtorch_may_take(a.q)) {
@@ -211,6 +229,7 @@ Tensor without_plan(AttentionArguments a, const AttentionMask& mask) {
   const int64_t keys = a.k.size(2);
   check_lengths(rule, queries, keys);
   a.check_against({rule.batch, rule.heads, queries, keys});
+  a.bias = unexpanded_if_constant(a.bias);
   return attention_in_libtorch(a, {rule.band(queries, keys), &rule, [=, device = a.q.device()] {
                                      return mask.plan(queries, keys, device);
                                    }});
