@@ -1,5 +1,13 @@
+// A step has two parts. The first checks and allocates all that is needed, and may throw. Only the
+// second writes weights and state, and it allocates no tensor.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/OpMathType.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <hearth/train/fused_adam.hpp>
+
+#include "runtime/trained.hpp"
+#include "train/adam_state.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -8,99 +16,165 @@ using at::Tensor;
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
-/// Saved under the keys of LibTorch's own Adam, so either optimizer loads what the other saved.
-struct Moments : torch::optim::OptimizerCloneableParamState<Moments> {
-  void serialize(InputArchive& archive) override {
-    c10::IValue value;
-    archive.read("step", value);
-    step = at::scalar_tensor(value.toInt(), at::kFloat);
-    for (size_t i = 0; i < kKeys.size(); ++i) {
-      if (archive.try_read(kKeys.at(i), value)) averages.at(i) = value.toTensor();
-    }
-    TORCH_CHECK(averages[0].defined() && averages[1].defined(), "this is not Adam's state");
-  }
+/// fp16 and bf16 gradients are widened about this many elements at a time, into the same memory.
+constexpr int64_t kWidenedAtOnce = int64_t{1} << 24;
+/// Each starts at a multiple of this, which the fused op's vector loads need.
+constexpr int64_t kWidenedAlignment = 16;
 
-  void serialize(OutputArchive& archive) const override {
-    archive.write("step", c10::IValue(step.item<int64_t>()));
-    for (size_t i = 0; i < kKeys.size(); ++i) {
-      if (averages.at(i).defined()) archive.write(kKeys.at(i), c10::IValue(averages.at(i)));
-    }
-  }
-
-  static constexpr std::array kKeys{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-  Tensor step = at::zeros({}, at::kFloat);
-  std::array<Tensor, 3> averages;
-};
-
-/// The fused op walks all its tensors in memory order, and does not check that the orders agree.
-Tensor laid_out_like(const Tensor& weight, const Tensor& tensor) {
+void check_shape(const Tensor& weight, const Tensor& tensor) {
   TORCH_CHECK(tensor.sizes() == weight.sizes(),
               "fused Adam: a gradient or saved average has shape ", tensor.sizes(),
               ", but its parameter ", weight.sizes());
-  const bool same = tensor.strides() == weight.strides() && tensor.dtype() == weight.dtype() &&
+}
+
+/// The fused op walks all its tensors in memory order, and does not check that the orders agree.
+Tensor laid_out_like(const Tensor& weight, const Tensor& tensor, at::ScalarType type) {
+  check_shape(weight, tensor);
+  const bool same = tensor.strides() == weight.strides() && tensor.scalar_type() == type &&
                     tensor.device() == weight.device();
-  return same ? tensor
-              : at::empty_strided(weight.sizes(), weight.strides(), weight.options()).copy_(tensor);
+  if (same) return tensor;
+  return at::empty_strided(weight.sizes(), weight.strides(), weight.options().dtype(type))
+      .copy_(tensor);
 }
 
 Tensor as_real(const Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
-/// The arguments of one call of the fused op, all of one device and type.
-struct Batch {
-  void add(const Tensor& parameter, Moments& moments, bool amsgrad) {
-    const Tensor weight = parameter.is_non_overlapping_and_dense() ? parameter : parameter.clone();
-    originals.emplace_back(parameter, weight);
-    weights.push_back(as_real(weight));
-    grads.push_back(as_real(laid_out_like(weight, parameter.grad())));
+/// An element that is no longer the rounding of its master was set by someone else, and wins. The
+/// device compares them, since a write through `data()` or between replays tells the host nothing.
+Tensor master_of(const Tensor& weight, const Tensor& saved, at::ScalarType type) {
+  if (!saved.defined()) return laid_out_like(weight, weight, type);
+  Tensor master = laid_out_like(weight, saved, type);
+  const Tensor untouched = master.to(weight.scalar_type()).eq(weight);
+  return at::where_out(master, untouched, master, weight.to(type));
+}
+
+/// One parameter, with its state in the layout and the type that the fused op needs.
+struct Update {
+  Update(const Tensor& trained, Moments state, bool amsgrad)
+      : parameter(trained), moments(std::move(state)) {
+    TORCH_CHECK(parameter.grad().layout() == at::kStrided,
+                "fused Adam: a gradient is sparse; use SGD or Adagrad for that parameter");
+    TORCH_CHECK(parameter.is_floating_point() || parameter.is_complex(),
+                "fused Adam: a parameter has type ", parameter.scalar_type(),
+                "; expected floating-point or complex numbers");
+    check_shape(parameter, parameter.grad());
+    at::assert_no_internal_overlap(parameter);
+    const at::ScalarType type = at::toOpMathType(parameter.scalar_type());
+    weight = parameter.is_non_overlapping_and_dense() ? parameter : parameter.clone();
+    if (type == parameter.scalar_type()) {
+      moments.master = Tensor();
+      grad = laid_out_like(weight, parameter.grad(), type);
+    } else {
+      weight = moments.master = master_of(weight, moments.master, type);
+    }
     for (size_t i = 0; i < (amsgrad ? 3U : 2U); ++i) {
       Tensor& average = moments.averages.at(i);
-      average = laid_out_like(weight, average.defined() ? average : at::zeros_like(weight));
-      averages.at(i).push_back(as_real(average));
+      average = laid_out_like(weight, average.defined() ? average : at::zeros_like(weight), type);
     }
-    if (moments.step.device() != weight.device()) moments.step = moments.step.to(weight.device());
-    steps.push_back(moments.step);
+    moments.step = moments.step.to(weight.device(), at::kFloat);
   }
 
-  template <class Options>
-  void run(const Options& options, const Tensor& lr_factor, const Tensor& overflow) const {
-    const c10::Device device = weights[0].device();
-    std::optional<Tensor> skip;
-    if (overflow.defined()) {
-      skip = overflow.to(device);
-      at::_foreach_add_(steps, std::vector(steps.size(), 1 - *skip));
-    } else {
-      at::_foreach_add_(steps, 1);
+  Tensor parameter;
+  Moments moments;
+  Tensor weight;  ///< What the op steps: the parameter, a dense copy of it, or its master.
+  Tensor grad;    ///< With a master, its batch gives it memory and fills it.
+};
+
+/// One call of the fused op: parameters of one group, device and type.
+template <class Options>
+class Batch {
+ public:
+  explicit Batch(const Options& options) : options_(&options) {}
+
+  [[nodiscard]] bool takes(const Options& options, const Tensor& parameter) const {
+    const Tensor& first = updates_[0].parameter;
+    return options_ == &options && first.device() == parameter.device() &&
+           first.dtype() == parameter.dtype() &&
+           (widened_ == 0 || widened_ + parameter.numel() <= kWidenedAtOnce);
+  }
+
+  void add(Update update) {
+    if (update.moments.master.defined()) widened_ += padded_size(update.weight);
+    updates_.push_back(std::move(update));
+  }
+
+  [[nodiscard]] const std::vector<Update>& updates() const { return updates_; }
+  /// The elements that its widened gradients need.
+  [[nodiscard]] int64_t widened() const { return widened_; }
+
+  /// Makes the op's arguments. `scratch` may be shared with other batches, or be replaced.
+  void prepare(Tensor& scratch, const Tensor& lr_factor, const Tensor& overflow) {
+    const Tensor& first = updates_[0].weight;
+    const bool widens = updates_[0].moments.master.defined();
+    if (widens && !(scratch.defined() && scratch.numel() >= widened_ &&
+                    scratch.device() == first.device() && scratch.dtype() == first.dtype())) {
+      scratch = at::empty({widened_}, first.options());
     }
-    const auto launch = [&](const auto& lr) {
-      const auto [beta1, beta2] = options.betas();
-      if constexpr (std::is_same_v<Options, torch::optim::AdamWOptions>) {
-        at::_fused_adamw_(weights, grads, averages[0], averages[1], averages[2], steps, lr, beta1,
-                          beta2, options.weight_decay(), options.eps(), options.amsgrad(),
-                          /*maximize=*/false, /*grad_scale=*/{}, skip);
-      } else {
-        at::_fused_adam_(weights, grads, averages[0], averages[1], averages[2], steps, lr, beta1,
-                         beta2, options.weight_decay(), options.eps(), options.amsgrad(),
-                         /*maximize=*/false, /*grad_scale=*/{}, skip);
+    int64_t offset = 0;
+    for (Update& update : updates_) {
+      if (widens) {
+        update.grad = scratch.as_strided(update.weight.sizes(), update.weight.strides(), offset);
+        offset += padded_size(update.weight);
       }
-    };
-    if (lr_factor.defined()) {
-      launch((lr_factor * options.lr()).to(device, device.is_cpu() ? at::kDouble : at::kFloat));
-    } else {
-      launch(options.lr());
+      weights_.push_back(as_real(update.weight));
+      grads_.push_back(as_real(update.grad));
+      for (size_t i = 0; i < (options_->amsgrad() ? 3U : 2U); ++i)
+        averages_.at(i).push_back(as_real(update.moments.averages.at(i)));
+      steps_.push_back(update.moments.step);
     }
-    for (const auto& [parameter, weight] : originals) {
-      if (!parameter.is_same(weight)) parameter.copy_(weight);
-      parameter.unsafeGetTensorImpl()->bump_version();  // The fused op does not.
+    const auto floats = at::device(first.device()).dtype(at::kFloat);
+    if (overflow.defined()) skip_ = overflow.to(floats);
+    increments_.assign(steps_.size(), skip_ ? 1 - *skip_ : at::ones({}, floats));
+    if (lr_factor.defined()) {
+      const at::ScalarType type = first.is_cpu() ? at::kDouble : at::kFloat;
+      lr_ = (lr_factor * options_->lr()).to(first.device(), type);
     }
   }
 
-  std::vector<std::pair<Tensor, Tensor>> originals;
-  std::vector<Tensor> weights;
-  std::vector<Tensor> grads;
-  std::array<std::vector<Tensor>, 3> averages;
-  std::vector<Tensor> steps;
+  void run() const {
+    for (const Update& update : updates_) {
+      if (update.moments.master.defined()) update.grad.copy_(update.parameter.grad());
+    }
+    at::_foreach_add_(steps_, increments_);
+    lr_.defined() ? launch(lr_) : launch(options_->lr());
+    for (const Update& update : updates_) {
+      if (!update.parameter.is_same(update.weight)) update.parameter.copy_(update.weight);
+      update.parameter.unsafeGetTensorImpl()->bump_version();  // The fused op does not.
+    }
+  }
+
+ private:
+  static int64_t padded_size(const Tensor& tensor) {
+    return (tensor.numel() + kWidenedAlignment - 1) / kWidenedAlignment * kWidenedAlignment;
+  }
+
+  template <class Rate>
+  void launch(const Rate& lr) const {
+    const Options& o = *options_;
+    const auto [beta1, beta2] = o.betas();
+    if constexpr (std::is_same_v<Options, torch::optim::AdamWOptions>) {
+      at::_fused_adamw_(weights_, grads_, averages_[0], averages_[1], averages_[2], steps_, lr,
+                        beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false,
+                        /*grad_scale=*/{}, skip_);
+    } else {
+      at::_fused_adam_(weights_, grads_, averages_[0], averages_[1], averages_[2], steps_, lr,
+                       beta1, beta2, o.weight_decay(), o.eps(), o.amsgrad(), /*maximize=*/false,
+                       /*grad_scale=*/{}, skip_);
+    }
+  }
+
+  const Options* options_;
+  std::vector<Update> updates_;
+  int64_t widened_ = 0;
+  std::vector<Tensor> weights_;
+  std::vector<Tensor> grads_;
+  std::array<std::vector<Tensor>, 3> averages_;
+  std::vector<Tensor> steps_;
+  std::vector<Tensor> increments_;
+  std::optional<Tensor> skip_;
+  Tensor lr_;
 };
 
 template <class Options>
@@ -123,6 +197,7 @@ FusedAdamBase<Options>::FusedAdamBase(const std::vector<torch::optim::OptimizerP
                                       const Options& defaults)
     : Optimizer(groups, std::make_unique<Options>(defaults)) {
   for (const auto& group : param_groups_) checked_options<Options>(group);
+  drop_repeats(*this);
 }
 
 template <class Options>
@@ -139,37 +214,56 @@ Tensor FusedAdamBase<Options>::step(LossClosure closure) {
 template <class Options>
 void FusedAdamBase<Options>::step_unless(const Tensor& overflow) {
   const at::NoGradGuard no_grad;
-  // Everything is allocated and checked before any weight changes.
-  std::vector<std::pair<const Options*, Batch>> batches;
+  drop_repeats(*this);  // A group may have been added.
+  std::vector<Batch<Options>> batches;
   for (const auto& group : param_groups_) {
     const Options& options = checked_options<Options>(group);
     for (const Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
-      TORCH_CHECK(parameter.grad().layout() == at::kStrided,
-                  "fused Adam: a gradient is sparse; use SGD or Adagrad for that parameter");
-      void* const key = parameter.unsafeGetTensorImpl();
-      auto& moments = state_[key];
-      if (!moments) moments = std::make_unique<Moments>();
-      auto batch = std::ranges::find_if(batches, [&](const auto& other) {
-        const Tensor& first = other.second.originals[0].first;
-        return other.first == &options && first.device() == parameter.device() &&
-               first.dtype() == parameter.dtype();
-      });
-      if (batch == batches.end()) batch = batches.emplace(batch, &options, Batch());
-      batch->second.add(parameter, static_cast<Moments&>(*moments), options.amsgrad());
+      const auto found = state_.find(parameter.unsafeGetTensorImpl());
+      Update update(parameter,
+                    found == state_.end() ? Moments() : static_cast<Moments&>(*found->second),
+                    options.amsgrad());
+      auto batch = std::ranges::find_if(
+          batches, [&](const auto& other) { return other.takes(options, parameter); });
+      if (batch == batches.end()) batch = batches.emplace(batch, options);
+      batch->add(std::move(update));
     }
   }
-  for (const auto& [options, batch] : batches) batch.run(*options, lr_factor_, overflow);
+  // The largest first, so that its memory serves the others.
+  std::ranges::stable_sort(batches, std::greater(), &Batch<Options>::widened);
+  Tensor scratch;
+  for (auto& batch : batches) batch.prepare(scratch, lr_factor_, overflow);
+
+  for (const auto& batch : batches) {
+    batch.run();
+    for (const Update& update : batch.updates()) {
+      auto& state = state_[update.parameter.unsafeGetTensorImpl()];
+      if (!state) state = std::make_unique<Moments>(update.moments);
+      static_cast<Moments&>(*state) = update.moments;
+    }
+  }
 }
 
 template <class Options>
 void FusedAdamBase<Options>::save(OutputArchive& archive) const {
-  torch::optim::serialize<Moments, Options>(archive, *this);
+  FusedAdamBase without_repeats(param_groups_);
+  for (const auto& [key, state] : state_) {
+    // A first step that was skipped has left zeros, which act like no state.
+    if (static_cast<const Moments&>(*state).step.template item<float>() > 0)
+      without_repeats.state_[key] = state->clone();
+  }
+  torch::optim::serialize<Moments, Options>(archive, std::as_const(without_repeats));
 }
 
 template <class Options>
 void FusedAdamBase<Options>::load(InputArchive& archive) {
+  drop_repeats(*this);
+  // LibTorch would keep the state of a parameter that the archive has none for.
+  auto before = std::exchange(state_, {});
+  auto put_back = c10::make_scope_exit([&] { state_ = std::move(before); });
   torch::optim::serialize<Moments, Options>(archive, *this);
+  put_back.release();
 }
 
 template <class Options>
@@ -184,7 +278,7 @@ size_t FusedAdamBase<Options>::fingerprint() const {
       const auto found = state_.find(parameter.unsafeGetTensorImpl());
       if (found == state_.end()) continue;
       const auto& moments = static_cast<const Moments&>(*found->second);
-      hash = c10::get_hash(hash, address(moments.step));
+      hash = c10::get_hash(hash, address(moments.step), address(moments.master));
       for (const Tensor& average : moments.averages) hash = c10::get_hash(hash, address(average));
     }
   }

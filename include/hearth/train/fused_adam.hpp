@@ -35,6 +35,9 @@ extern template class FusedAdamBase<torch::optim::AdamWOptions>;
 
 /// `torch::optim::Adam` in one pass over memory. It has the same constructors, options, results and
 /// saved state. With loss scaling or a `WarmupCosine`, a step never waits for the device.
+///
+/// A tensor that is listed twice is stepped once. fp16 and bf16 weights are trained through float32
+/// master weights. A step that throws changes nothing.
 class FusedAdam : public detail::FusedAdamBase<torch::optim::AdamOptions> {
  public:
   using FusedAdamBase::FusedAdamBase;
