@@ -180,5 +180,19 @@ TEST(Autocast, EachScopeSeesTheCurrentWeights) {
   EXPECT_EQ(x.mm(weight).scalar_type(), at::kHalf);
 }
 
+TEST(Autocast, AScopeWithinAnotherSeesWeightsThatChangedInIt) {
+  const Tensor x = at::ones({1, 1}, test_device());
+  const Tensor weight = x.clone().requires_grad_();
+  const AutocastGuard outer(x.device().type(), Precision::FP16);
+  EXPECT_EQ(x.mm(weight).item<float>(), 1);
+  weight.data().fill_(2);
+  {
+    const AutocastGuard inner(x.device().type(), Precision::FP16);
+    EXPECT_EQ(x.mm(weight).item<float>(), 2);
+    weight.data().fill_(3);
+  }
+  EXPECT_EQ(x.mm(weight).item<float>(), 3);
+}
+
 }  // namespace
 }  // namespace hearth::testing

@@ -5,8 +5,9 @@
 
 namespace hearth {
 
-/// Sets autocast for one device type on this thread, for a scope. FP32 turns it off. Guards nest,
-/// and the outermost one drops LibTorch's cached casts of the weights, which would go stale.
+/// Sets autocast for one device type on this thread, for a scope. FP32 turns it off. Guards nest.
+/// Each drops LibTorch's cached casts of the weights at both of its ends, since that cache records
+/// neither a change of a weight nor the type of a cast.
 class [[nodiscard]] AutocastGuard {
  public:
   AutocastGuard(c10::DeviceType device, Precision precision)
@@ -18,13 +19,18 @@ class [[nodiscard]] AutocastGuard {
         "AutocastGuard needs FP32, FP16 or BF16; HardwareManager::autocast() resolves Auto");
     const bool enabled = precision != Precision::FP32;
     at::autocast::set_autocast_enabled(device, enabled);
-    if (enabled) set_type(precision == Precision::FP16 ? at::kHalf : at::kBFloat16);
+    if (enabled) {
+      at::autocast::set_autocast_dtype(device,
+                                       precision == Precision::FP16 ? at::kHalf : at::kBFloat16);
+    }
     at::autocast::increment_nesting();
+    at::autocast::clear_cache();
   }
 
   ~AutocastGuard() {
-    if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
-    set_type(old_type_);
+    at::autocast::decrement_nesting();
+    at::autocast::clear_cache();
+    at::autocast::set_autocast_dtype(device_, old_type_);
     at::autocast::set_autocast_enabled(device_, was_enabled_);
   }
 
@@ -32,12 +38,6 @@ class [[nodiscard]] AutocastGuard {
   AutocastGuard& operator=(const AutocastGuard&) = delete;
 
  private:
-  /// The cache does not record the type of a cast.
-  void set_type(at::ScalarType type) const {
-    if (type != at::autocast::get_autocast_dtype(device_)) at::autocast::clear_cache();
-    at::autocast::set_autocast_dtype(device_, type);
-  }
-
   c10::DeviceType device_;
   bool was_enabled_;
   at::ScalarType old_type_;
