@@ -65,6 +65,9 @@ class BlockCache {
 
   [[nodiscard]] size_t kept_bytes() const { return kept_bytes_; }
 
+  /// For `fork`, which must not copy the cache in the middle of a change.
+  std::mutex& mutex() { return mutex_; }
+
   std::atomic<bool> enabled{false};
 
  private:

@@ -2,6 +2,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 #include <hearth/detail/huge_pages.hpp>
+#include <pthread.h>
 
 #include <array>
 #include <atomic>
@@ -67,6 +68,19 @@ class BudgetAllocator final : public c10::Allocator {
 
   BudgetAllocator() : inner_(c10::GetCPUAllocator()) {
     c10::SetCPUAllocator(this, /*priority=*/std::numeric_limits<uint8_t>::max());
+    pthread_atfork(lock_all, unlock_all, unlock_all);
+  }
+
+  /// A forked child has one thread, so a mutex that another held would stay locked for ever. No
+  /// other code holds two of these at once.
+  static void lock_all() {
+    instance().cache.mutex().lock();
+    for (Shard& shard : instance().shards_) shard.mutex.lock();
+  }
+
+  static void unlock_all() {
+    for (Shard& shard : instance().shards_) shard.mutex.unlock();
+    instance().cache.mutex().unlock();
   }
 
   Shard& shard_of(void* address) {

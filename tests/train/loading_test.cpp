@@ -6,6 +6,7 @@
 #include <torch/data/samplers/sequential.h>
 #include <torch/data/transforms/stack.h>
 
+#include "support/child_process.hpp"
 #include "support/common.hpp"
 
 namespace hearth::testing {
@@ -66,6 +67,38 @@ TEST(Prefetcher, RunsAheadByItsDepthAndStopsAnEndlessSource) {
     while (made < 4) std::this_thread::yield();
   }
   EXPECT_EQ(made, 4);
+}
+
+TEST(Prefetcher, AForkedChildCanAllocateWhileItsSourceDoes) {
+  const HardwareManager hw({.device = "cpu"});
+  const auto allocate = [] {
+    std::vector<Tensor> held;  // So many that they reach each of the allocator's mutexes.
+    for (int i = 0; i < 400; ++i) held.push_back(at::empty({i % 2 == 0 ? 1 : 1 << 18}, at::kByte));
+    return 0;
+  };
+  std::atomic<bool> forking = true;
+  Prefetcher<int> batches(hw, [&] {
+    while (forking) allocate();
+    return 1;
+  });
+  allocate();
+  int status = 0;
+  for (int i = 0; i < 300 && status == 0; ++i) status = in_child(allocate);
+  forking = false;
+  EXPECT_EQ(status, 0);
+}
+
+TEST(Prefetcher, InAForkedChildItThrowsAndCanBeDestroyed) {
+  const HardwareManager hw({.device = "cpu"});
+  auto batches = std::make_unique<Prefetcher<int>>(hw, [] { return 1; });
+  EXPECT_EQ(batches->next(), 1);
+  const auto use_and_destroy = [&] {
+    const std::string error = error_of([&] { batches->next(); });
+    batches.reset();
+    return error.ends_with("make a new one after fork") ? 0 : 1;
+  };
+  EXPECT_EQ(in_child(use_and_destroy), 0);
+  EXPECT_EQ(batches->next(), 1);
 }
 
 Tensor global_batch(int64_t samples, ShardedSamplerOptions options, int64_t step) {

@@ -31,7 +31,8 @@ inline torch::data::DataLoaderOptions tune_loader(
 /// GPU the next one is copied from pinned memory, on a side stream, while the last one computes.
 ///
 /// An exception of the source comes out of `next`, after the batches before it. For a run that
-/// repeats, the source must not draw from LibTorch's default generator.
+/// repeats, the source must not draw from LibTorch's default generator. In a forked child, `next`
+/// throws.
 template <class Batch>
 class Prefetcher {
  public:

@@ -1,30 +1,35 @@
 #pragma once
 
+#include <c10/util/Exception.h>
+#include <unistd.h>
+
 #include <condition_variable>
 #include <deque>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 namespace hearth::detail {
 
 /// Calls `source` on a thread of its own, until it is empty or throws, and up to `depth` ahead.
 template <class T>
-class ReadAhead {
+class ReadingThread {
  public:
-  ReadAhead(std::function<std::optional<T>()> source, size_t depth)
+  ReadingThread(std::function<std::optional<T>()> source, size_t depth)
       : thread_([this, source = std::move(source), depth] { fill(source, depth); }) {}
 
   /// Waits for the call of `source` that is under way.
-  ~ReadAhead() {
+  ~ReadingThread() {
     update([&] { stopped_ = true; });
     thread_.join();
   }
-  ReadAhead(const ReadAhead&) = delete;
-  ReadAhead& operator=(const ReadAhead&) = delete;
+  ReadingThread(const ReadingThread&) = delete;
+  ReadingThread& operator=(const ReadingThread&) = delete;
 
   /// The next item. After the last one it throws what `source` threw, once, and then is empty.
   std::optional<T> take() {
@@ -81,6 +86,33 @@ class ReadAhead {
   bool ended_ = false;
   bool stopped_ = false;
   std::thread thread_;  // Last, since it uses the rest at once.
+};
+
+/// A `ReadingThread` that a forked child never touches, since the thread is not there to answer.
+template <class T>
+class ReadAhead {
+ public:
+  ReadAhead(std::function<std::optional<T>()> source, size_t depth)
+      : thread_(std::make_unique<ReadingThread<T>>(std::move(source), depth)) {}
+
+  ~ReadAhead() {
+    if (getpid() != process_) std::ignore = thread_.release();
+  }
+  ReadAhead(const ReadAhead&) = delete;
+  ReadAhead& operator=(const ReadAhead&) = delete;
+
+  std::optional<T> take() { return thread().take(); }
+  [[nodiscard]] bool ready() { return thread().ready(); }
+
+ private:
+  ReadingThread<T>& thread() {
+    TORCH_CHECK(getpid() == process_,
+                "Prefetcher: its thread stayed in the parent process; make a new one after fork");
+    return *thread_;
+  }
+
+  pid_t process_ = getpid();
+  std::unique_ptr<ReadingThread<T>> thread_;
 };
 
 }  // namespace hearth::detail
