@@ -99,10 +99,14 @@ TEST(BatchSize, RecognisesOutOfMemoryAndNothingElse) {
   for (const char* message :
        {"CUDA out of memory. Tried to allocate 2 GiB", "HIP out of memory.",
         "CUDA error: out of memory", "MPS backend out of memory (MPS allocated: 1 GB)",
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED", "CUDA driver error: out of memory",
+        "NVML_SUCCESS == nvmlInit_v2_() INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp",
         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"}) {
     EXPECT_TRUE(is_out_of_memory(std::runtime_error(message))) << message;
   }
   EXPECT_FALSE(is_out_of_memory(std::runtime_error("CUDA error: an illegal memory access")));
+  EXPECT_FALSE(is_out_of_memory(std::runtime_error(
+      "NVML_SUCCESS == nvmlInit_v2_() INTERNAL ASSERT FAILED at PeerToPeerAccess.cpp")));
   try {
     (void)at::empty({int64_t{1} << 58});
     ADD_FAILURE();
