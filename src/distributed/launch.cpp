@@ -47,6 +47,13 @@ std::string first_host(std::string_view list) {
   return host;
 }
 
+/// Jobs that share a host get different ports, below those that Linux hands out by itself.
+int port_for(uint64_t job) {
+  constexpr uint64_t kFirstPort = 20000;
+  constexpr uint64_t kPorts = 10000;
+  return static_cast<int>(kFirstPort + job % kPorts);
+}
+
 /// A batch script has the job's variables too, though a program that it starts without srun is
 /// alone.
 bool started_by_srun(const Variables& variables) {
@@ -63,9 +70,44 @@ void fill_from_slurm(ProcessGroupOptions& o, const Variables& variables) {
     if (const auto hosts = variables.text(name); hosts && !o.address)
       o.address = first_host(*hosts);
   }
-  // Jobs that share a node get different ports, below those that Linux hands out by itself.
+  // Each step of a job has its own port, far from those of the jobs that were submitted next.
+  constexpr uint64_t kStepStride = 3821;  // It shares no factor with the number of ports.
   const auto job = to_number<uint32_t>(variables.text("SLURM_JOB_ID").value_or(""));
-  if (job && !o.port) o.port = static_cast<int>(20000 + *job % 10000);
+  const auto step = to_number<uint32_t>(
+      variables.text("SLURM_STEP_ID").value_or(variables.text("SLURM_STEPID").value_or("")));
+  if (job && !o.port) o.port = port_for(*job + step.value_or(0) * kStepStride);
+}
+
+/// The names of the variables that one kind of mpirun sets.
+struct MpiNames {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  const char* local_size;
+};
+
+constexpr MpiNames kOpenMpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                            "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+constexpr MpiNames kMpich{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+
+/// Within a Slurm job, mpirun starts its daemons with srun, whose variables then count those. srun
+/// itself may set PMI_RANK, but not MPICH's local rank.
+const MpiNames* mpirun_of(const Variables& variables) {
+  if (variables.text(kOpenMpi.rank)) return &kOpenMpi;
+  const bool mpich = variables.text(kMpich.rank) &&
+                     (variables.text(kMpich.local_rank) || !started_by_srun(variables));
+  return mpich ? &kMpich : nullptr;
+}
+
+void fill_from_mpirun(ProcessGroupOptions& o, const Variables& variables, const MpiNames& names) {
+  variables.fill(o.rank, names.rank);
+  variables.fill(o.world_size, names.size);
+  variables.fill(o.local_rank, names.local_rank);
+  std::optional<int> on_this_host;
+  variables.fill(on_this_host, names.local_size);
+  if (!o.address && on_this_host && on_this_host == o.world_size) o.address = "127.0.0.1";
+  if (const auto job = variables.text("PMIX_NAMESPACE"); job && !o.port)
+    o.port = port_for(std::hash<std::string>()(*job));
 }
 
 }  // namespace
@@ -81,6 +123,8 @@ Launch find_launch(const ProcessGroupOptions& options,
   variables.fill(o.local_rank, "LOCAL_RANK");
   variables.fill(o.port, "MASTER_PORT");
   if (!o.address) o.address = variables.text("MASTER_ADDR");
+  if (const MpiNames* names = mpirun_of(variables); names != nullptr && !o.rank)
+    fill_from_mpirun(o, variables, *names);
   if (!o.rank && started_by_srun(variables)) fill_from_slurm(o, variables);
   if (!o.rank && o.world_size.value_or(1) == 1) return {};
 

@@ -2,6 +2,8 @@
 
 #include <hearth/device/settings.hpp>
 
+#include <set>
+
 #include "device/affinity.hpp"
 #include "support/common.hpp"
 
@@ -36,6 +38,51 @@ TEST(Launch, ComesFromTheOptionsThenTorchrunThenSlurm) {
   EXPECT_EQ(launch(all, {.rank = 0}), "0/8 local 1 at a:7");
   EXPECT_EQ(launch(all, {.rank = 0, .world_size = 2, .port = 9}), "0/2 local 1 at a:9 hosting");
   EXPECT_EQ(launch(all, {.world_size = 1}), "0/1 local -1 at :0");
+}
+
+TEST(Launch, EachStepOfASlurmJobHasItsOwnPort) {
+  std::set<int> ports;
+  for (int job = 0; job < 20; ++job) {
+    for (int step = 0; step < 100; ++step) {
+      const Variables variables{{"SLURM_PROCID", "0"},
+                                {"SLURM_STEP_NUM_TASKS", "2"},
+                                {"SLURM_STEP_NODELIST", "a"},
+                                {"SLURM_JOB_ID", std::to_string(4120042 + job)},
+                                {"SLURM_STEP_ID", std::to_string(step)}};
+      ports.insert(detail::find_launch({}, variables).port);
+    }
+  }
+  EXPECT_EQ(ports.size(), 2000);
+}
+
+TEST(Launch, ComesFromOpenMpiBeforeTheSlurmStepOfItsDaemons) {
+  Variables all{{"OMPI_COMM_WORLD_RANK", "1"},
+                {"OMPI_COMM_WORLD_SIZE", "2"},
+                {"OMPI_COMM_WORLD_LOCAL_RANK", "1"},
+                {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+                {"SLURM_PROCID", "0"},
+                {"SLURM_STEP_NUM_TASKS", "1"}};
+  EXPECT_EQ(launch(all), "1/2 local 1 at 127.0.0.1:29500");
+  const auto port_of = [&](const char* job) {
+    all["PMIX_NAMESPACE"] = job;
+    return detail::find_launch({}, all).port;
+  };
+  EXPECT_NE(port_of("prterun-a-71@1"), port_of("prterun-a-72@1"));
+  all["OMPI_COMM_WORLD_SIZE"] = "4";  // on two hosts
+  EXPECT_ERROR(launch(all), "set MASTER_ADDR");
+  all.insert({{"MASTER_ADDR", "a"}, {"MASTER_PORT", "7"}});
+  EXPECT_EQ(launch(all), "1/4 local 1 at a:7");
+  all.insert({{"RANK", "5"}, {"WORLD_SIZE", "8"}});  // mpirun has started torchrun
+  EXPECT_EQ(launch(all), "5/8 local -1 at a:7");
+}
+
+TEST(Launch, TellsMpichFromSrunWhichAlsoSetsItsRank) {
+  Variables all{{"PMI_RANK", "1"},      {"PMI_SIZE", "2"},
+                {"SLURM_PROCID", "1"},  {"SLURM_STEP_NUM_TASKS", "2"},
+                {"SLURM_LOCALID", "0"}, {"SLURM_STEP_NODELIST", "a,b"}};
+  EXPECT_EQ(launch(all), "1/2 local 0 at a:29500");
+  all.insert({{"MPI_LOCALRANKID", "1"}, {"MPI_LOCALNRANKS", "2"}});
+  EXPECT_EQ(launch(all), "1/2 local 1 at 127.0.0.1:29500");
 }
 
 TEST(Launch, NamesWhatIsWrong) {
