@@ -30,12 +30,14 @@
 #include <hearth/runtime/hardware_manager.hpp>
 #include <hearth/train/batch_size.hpp>
 #include <hearth/train/compile.hpp>
+#include <hearth/train/folder_lock.hpp>
 #include <hearth/train/fused_adam.hpp>
 #include <hearth/train/loading.hpp>
 #include <hearth/train/recommendations.hpp>
 #include <hearth/train/safetensors.hpp>
 #include <hearth/train/schedule.hpp>
 #include <hearth/train/sharded_sampler.hpp>
+#include <hearth/train/stop_handler.hpp>
 #include <hearth/train/train_step.hpp>
 #include <hearth/train/training_state.hpp>
 #include <hearth/train/weights.hpp>
