@@ -11,6 +11,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr size_t kSendEvery = size_t{32} << 20;
+
 /// False only if another writer holds the file, or has just renamed it. Some file systems have no
 /// locks.
 bool claim(int descriptor, const fs::path& path) {
@@ -47,13 +49,22 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::write(std::string_view bytes) {
+  unsent_ += bytes.size();
   while (!bytes.empty()) {
     const ssize_t count =
         ::write(descriptor_, bytes.data(), std::min<size_t>(bytes.size(), 1 << 30));
     require(count >= 0 || errno == EINTR);
     if (count > 0) bytes.remove_prefix(count);
   }
+  if (unsent_ < kSendEvery) return;
+  unsent_ = 0;
+#ifdef __linux__
+  // The disk then works while the caller prepares more. Only `fsync` reports failures.
+  sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
 }
+
+void AtomicFile::rewind() { require(lseek(descriptor_, 0, SEEK_SET) == 0); }
 
 void AtomicFile::commit() {
   require(fsync(descriptor_) == 0);

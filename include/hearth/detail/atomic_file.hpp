@@ -18,6 +18,8 @@ class HEARTH_API AtomicFile {
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(std::string_view bytes);
+  /// Later writes replace the bytes from the start on.
+  void rewind();
   void commit();
 
  private:
@@ -27,6 +29,7 @@ class HEARTH_API AtomicFile {
   std::filesystem::path target_;
   std::filesystem::path partial_;
   int descriptor_ = -1;
+  size_t unsent_ = 0;  // bytes that the disk has not been asked to take yet
   bool committed_ = false;
 };
 
