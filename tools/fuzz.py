@@ -18,6 +18,9 @@ SOURCES = [
     "src/bench/performance_tracker.cpp",
     "src/train/checkpoint_file.cpp",
     "src/train/safetensors.cpp",
+    "src/train/shard_index.cpp",
+    "src/train/sparse_storage.cpp",
+    "src/train/stored_tensor.cpp",
     *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/data/*.cpp"))),
 ]
 CLANG = "clang-22"

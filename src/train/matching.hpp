@@ -3,15 +3,20 @@
 
 #include <hearth/train/weights.hpp>
 
+#include "train/stored_tensor.hpp"
+
 namespace hearth::detail {
 
-/// The entries whose names begin with `prefix`, without it.
-TensorMap under(const std::string& prefix, const TensorMap& tensors);
+/// Equal for the names of a tied weight: one tensor, or the same view of the same memory.
+std::string identity_of(const at::Tensor& tensor);
 
-/// Throws, beginning with `what`, unless `copy_matching` can go ahead.
-LoadedWeights check_matching(const TensorMap& targets, const TensorMap& sources, bool strict,
-                             const std::string& what);
+/// Throws, beginning with any `what`, if a shape differs or, when `strict`, a name.
+LoadedWeights check_matching(const TensorMap& targets, const StoredMap& sources, bool strict,
+                             const std::string& what = {});
 
-void copy_matching(const TensorMap& targets, const TensorMap& sources);
+/// For tensors that match. Whatever can be refused is refused here, before anything changes. The
+/// result then overwrites the targets, a piece at a time.
+std::function<void()> prepare_copy(const TensorMap& targets, const StoredMap& sources,
+                                   const std::string& what = {});
 
 }  // namespace hearth::detail

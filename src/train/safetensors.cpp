@@ -2,17 +2,16 @@
 // which leave no gaps.
 #include <c10/util/safe_numerics.h>
 #include <hearth/detail/atomic_file.hpp>
-#include <hearth/train/safetensors.hpp>
 
 #include <bit>
-#include <fstream>
 
 #include "io/json.hpp"
-#include "train/tensor_bytes.hpp"
+#include "train/safetensors_file.hpp"
 
 namespace hearth {
 namespace {
 
+using detail::in_quotes;
 using detail::Json;
 
 static_assert(std::endian::native == std::endian::little);
@@ -21,8 +20,11 @@ constexpr uint64_t kLargestHeader = uint64_t{16} << 20;
 constexpr size_t kMostDimensions = 64;
 constexpr const char* kMetadata = "__metadata__";
 
+/// The file counts 4-bit numbers along the last dimension, and LibTorch counts pairs of them.
+constexpr at::ScalarType kFloat4Pair = at::ScalarType::Float4_e2m1fn_x2;
+
 using NamedType = std::pair<std::string_view, at::ScalarType>;
-constexpr std::array<NamedType, 16> kTypes{{
+constexpr std::array<NamedType, 20> kTypes{{
     {"BOOL", at::kBool},
     {"U8", at::kByte},
     {"I8", at::kChar},
@@ -32,8 +34,12 @@ constexpr std::array<NamedType, 16> kTypes{{
     {"I32", at::kInt},
     {"U64", at::kUInt64},
     {"I64", at::kLong},
+    {"F4", kFloat4Pair},
     {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
     {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
     {"F16", at::kHalf},
     {"BF16", at::kBFloat16},
     {"F32", at::kFloat},
@@ -48,11 +54,6 @@ struct Entry {
   int64_t begin;
   int64_t end;
 };
-
-/// In quotes, on one line and of a length to read.
-std::string in_quotes(const std::string& text) {
-  return Json(text.substr(0, 200)).dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 std::vector<int64_t> counts(const Json& fields, const char* key, const std::string& where) {
   const auto list = fields.find(key);
@@ -71,7 +72,12 @@ Entry read_entry(const std::string& name, const Json& fields, const std::string&
   const auto dtype = fields["dtype"].get<std::string>();
   const auto* type = std::ranges::find(kTypes, dtype, &NamedType::first);
   TORCH_CHECK(type != kTypes.end(), where, " has the unsupported dtype ", in_quotes(dtype));
-  const std::vector<int64_t> shape = counts(fields, "shape", where);
+  std::vector<int64_t> shape = counts(fields, "shape", where);
+  if (type->second == kFloat4Pair) {
+    TORCH_CHECK(!shape.empty() && shape.back() % 2 == 0, where,
+                " is F4, whose last dimension must be even for LibTorch");
+    shape.back() /= 2;
+  }
   const std::vector<int64_t> offsets = counts(fields, "data_offsets", where);
   TORCH_CHECK(offsets.size() == 2 && offsets[0] <= offsets[1], where, " has no valid data_offsets");
 
@@ -103,32 +109,26 @@ void check_layout(std::vector<Entry>& entries, int64_t data_bytes, const std::st
 
 }  // namespace
 
-Safetensors read_safetensors(const std::filesystem::path& path) {
-  const std::string file = path.string();
-  std::error_code error;
-  TORCH_CHECK(!std::filesystem::is_directory(path, error), file, ": this is a folder, not a file");
-  TORCH_CHECK(std::filesystem::is_regular_file(path, error), file, ": cannot open this file");
-  std::ifstream in(path, std::ios::binary | std::ios::ate);
-  TORCH_CHECK(in, file, ": cannot open this file");
-  const auto size = static_cast<uint64_t>(in.tellg());
-  const auto read = [&](void* to, uint64_t bytes) {
-    TORCH_CHECK(in.read(static_cast<char*>(to), static_cast<std::streamsize>(bytes)), file,
-                ": the file is cut short");
-  };
-  in.seekg(0);
+std::string detail::in_quotes(const std::string& text) {
+  return Json(text.substr(0, 200)).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+detail::StoredFile detail::open_safetensors(const std::shared_ptr<const ByteSource>& source) {
+  const std::string& file = source->name;
   uint64_t length = 0;
-  read(&length, sizeof(length));
+  source->read(0, &length, sizeof(length));
   TORCH_CHECK((length & 0xffffffff) != 0x04034b50, file,
               ": this is a zip archive, as torch.save writes; expected safetensors");
   TORCH_CHECK(length <= kLargestHeader, file, ": not safetensors, or its header of ", length,
               " bytes is beyond the limit of 16 MiB");
-  TORCH_CHECK(length <= size - sizeof(length), file, ": the file is cut short within its header");
+  const uint64_t data_start = sizeof(length) + length;
+  TORCH_CHECK(data_start <= source->size, file, ": the file is cut short within its header");
   std::string text(length, ' ');
-  read(text.data(), length);
+  source->read(sizeof(length), text.data(), length);
 
-  Safetensors content;
+  StoredFile content;
   std::vector<Entry> entries;
-  const Json header = detail::parse_json_object(text, file + ": the header");
+  const Json header = parse_json_object(text, file + ": the header");
   for (const auto& [name, fields] : header.items()) {
     if (name != kMetadata) {
       entries.push_back(read_entry(name, fields, file));
@@ -138,56 +138,69 @@ Safetensors read_safetensors(const std::filesystem::path& path) {
       fields.get_to(content.metadata);
     }
   }
-  check_layout(entries, static_cast<int64_t>(size - sizeof(length) - length), file);
+  check_layout(entries, static_cast<int64_t>(source->size - data_start), file);
   for (const Entry& entry : entries) {
-    const at::Tensor tensor = at::empty(entry.shape, entry.dtype);
-    read(tensor.mutable_data_ptr(), tensor.nbytes());
-    TORCH_CHECK(entry.dtype != at::kBool ||
-                    detail::bytes_of(tensor).find_first_not_of("\0\1", 0, 2) == std::string::npos,
-                file, ": tensor ", in_quotes(entry.name), " is BOOL but holds more than 0 and 1");
-    content.tensors.emplace(entry.name, tensor);
+    content.tensors.try_emplace(entry.name, source, data_start + entry.begin, entry.dtype,
+                                entry.shape, file + ": tensor " + in_quotes(entry.name));
   }
   return content;
 }
 
-void write_safetensors(const std::filesystem::path& path, const Safetensors& content) {
-  const std::string file = path.string();
-  std::vector<std::pair<std::string, at::Tensor>> order;
-  for (const auto& [name, tensor] : content.tensors) {
+detail::FileOrder detail::in_file_order(const TensorMap& tensors, const std::string& file) {
+  for (const auto& [name, tensor] : tensors) {
     TORCH_CHECK(name != kMetadata, file, ": the name ", kMetadata, " is reserved");
     TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided, file, ": tensor ",
                 in_quotes(name), " is undefined or sparse");
-    order.emplace_back(name, tensor);
+    TORCH_CHECK(std::ranges::count(kTypes, tensor.scalar_type(), &NamedType::second) > 0 &&
+                    (tensor.scalar_type() != kFloat4Pair || tensor.dim() > 0),
+                file, ": safetensors cannot hold tensor ", in_quotes(name), " of type ",
+                tensor.scalar_type());
   }
+  FileOrder order(tensors.begin(), tensors.end());
   // The widest come first, so that a reader that maps the file finds every tensor aligned.
   std::ranges::stable_sort(order, {}, [](const auto& e) { return -e.second.element_size(); });
+  return order;
+}
 
+std::string detail::header_of(const FileOrder& order, const Metadata& metadata,
+                              const std::string& file, size_t at_least) {
   Json header = Json::object();
-  if (!content.metadata.empty()) header[kMetadata] = content.metadata;
+  if (!metadata.empty()) header[kMetadata] = metadata;
   size_t position = 0;
   for (const auto& [name, tensor] : order) {
-    const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &NamedType::second);
-    TORCH_CHECK(type != kTypes.end(), file, ": safetensors cannot hold tensor ", in_quotes(name),
-                " of type ", tensor.scalar_type());
-    header[name] = {{"dtype", type->first},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {position, position + tensor.nbytes()}}};
+    std::vector<int64_t> shape = tensor.sizes().vec();
+    if (tensor.scalar_type() == kFloat4Pair) shape.back() *= 2;
+    header[name] = {
+        {"dtype", std::ranges::find(kTypes, tensor.scalar_type(), &NamedType::second)->first},
+        {"shape", shape},
+        {"data_offsets", {position, position + tensor.nbytes()}}};
     position += tensor.nbytes();
   }
-  std::string text;
+  std::string text(sizeof(uint64_t), ' ');
   try {
-    text = header.dump();
+    text += header.dump();
   } catch (const Json::type_error&) {
     TORCH_CHECK(false, file, ": names and metadata must be UTF-8");
   }
-  const uint64_t length = (text.size() + 7) / 8 * 8;
+  text.resize(std::max(at_least, (text.size() + 7) / 8 * 8), ' ');
+  const uint64_t length = text.size() - sizeof(length);
   TORCH_CHECK(length <= kLargestHeader, file, ": the header would be beyond the limit of 16 MiB");
-  text.resize(length, ' ');
+  std::memcpy(text.data(), &length, sizeof(length));
+  return text;
+}
 
+Safetensors read_safetensors(const std::filesystem::path& path) {
+  detail::StoredFile stored = detail::open_model(path);
+  return {detail::read_all(stored.tensors), std::move(stored.metadata)};
+}
+
+void write_safetensors(const std::filesystem::path& path, const Safetensors& content) {
+  const detail::FileOrder order = detail::in_file_order(content.tensors, path.string());
+  const std::string header = detail::header_of(order, content.metadata, path.string());
   detail::AtomicFile out(path);
-  out.write({reinterpret_cast<const char*>(&length), sizeof(length)});
-  out.write(text);
-  for (const auto& entry : order) out.write(detail::bytes_of(detail::packed(entry.second)));
+  out.write(header);
+  for (const auto& entry : order)
+    detail::stream_bytes(entry.second, [&](std::string_view bytes) { out.write(bytes); });
   out.commit();
 }
 

@@ -10,8 +10,16 @@ int main(int argc, char** argv) {
     hearth::write_safetensors(args[2], hearth::read_safetensors(args[1]));
     return 0;
   }
+  if (args.size() == 3 && args[0] == "tied") {
+    torch::nn::Module model;
+    model.register_parameter("head", model.register_parameter("table", at::zeros({3, 2})));
+    model.register_parameter("bias", at::zeros({3}));
+    hearth::load_weights(model, args[1]);
+    hearth::save_weights(model, args[2], {.tied_once = true});
+    return 0;
+  }
   if (args.size() != 2 || args[0] != "gat") {
-    std::cerr << "usage: copy FROM TO | gat FOLDER\n";
+    std::cerr << "usage: copy FROM TO | tied FROM TO | gat FOLDER\n";
     return 2;
   }
   const std::filesystem::path folder = args[1];

@@ -91,6 +91,76 @@ TEST(Weights, TakesTiedWeightsByEitherNameAndAModelOutOfACheckpoint) {
   EXPECT_TRUE(close(model.linear->weight, run.model.linear->weight, 0));
 }
 
+TEST(Weights, ReadsAndWritesTheSmallFloatsInAnyStrides) {
+  const TempFolder folder;
+  const Tensor bytes = at::arange(6, at::kByte).view({2, 3});
+  for (const at::ScalarType dtype : {at::kFloat8_e4m3fnuz, at::kFloat8_e5m2fnuz,
+                                     at::kFloat8_e8m0fnu, at::ScalarType::Float4_e2m1fn_x2}) {
+    write_safetensors(folder.path() / "a", {{{"b", bytes.view(dtype).t()}}});
+    torch::nn::Module module;
+    const Tensor target = module.register_buffer("b", at::zeros_like(bytes).view(dtype).t());
+    load_weights(module, folder.path() / "a");
+    EXPECT_TRUE(target.t().view(at::kByte).equal(bytes)) << dtype;
+    EXPECT_EQ(read_safetensors(folder.path() / "a").tensors.at("b").scalar_type(), dtype);
+  }
+}
+
+TEST(Weights, RefusesWhatItCannotConvertBeforeItChangesAnything) {
+  TempFolder folder;
+  torch::nn::Module module;
+  const Tensor first = module.register_buffer("a", at::zeros({1}));
+  module.register_buffer("b", at::zeros({1}));
+  const auto with_second = [&](const char* dtype, const char* shape) {
+    const std::string header =
+        R"({"a":)" + entry("U8", "[1]", "[0,1]") + R"(,"b":)" + entry(dtype, shape, "[1,2]") + "}";
+    return folder.write("file", file_with(header, 2));
+  };
+  EXPECT_ERROR(load_weights(module, with_second("F4", "[2]")), "cannot turn b");
+  EXPECT_ERROR(load_weights(module, with_second("F4", "[2,1]")), "must be even");
+  EXPECT_ERROR(load_weights(module, with_second("BOOL", "[1]")), "more than 0 and 1");
+  EXPECT_EQ(first.item<int>(), 0);
+  load_weights(module, with_second("I8", "[1]"));
+  EXPECT_EQ(first.item<int>(), 2);
+}
+
+TEST(Weights, FillsAnExpandedBufferAndRowsLongerThanAPiece) {
+  const TempFolder folder;
+  torch::nn::Module module;
+  const Tensor rows = module.register_buffer("rows", at::zeros({2, 1'100'000}));
+  const Tensor ids = module.register_buffer("ids", at::zeros({3}).expand({2, 3}));
+  const TensorMap saved{{"rows", at::rand({1'100'000, 2}, at::kDouble).t()},
+                        {"ids", at::rand({3}).expand({2, 3})}};
+  write_safetensors(folder.path() / "a", {saved});
+  load_weights(module, folder.path() / "a");
+  EXPECT_TRUE(rows.equal(saved.at("rows").to(at::kFloat)));
+  EXPECT_TRUE(ids.equal(saved.at("ids")));
+}
+
+TEST(Weights, LoadsShardsThroughTheirIndex) {
+  TempFolder folder;
+  torch::nn::Linear linear(2, 1);
+  write_safetensors(folder.path() / "one", {{{"bias", at::full({1}, 3.0)}}});
+  write_safetensors(folder.path() / "two", {{{"weight", at::ones({1, 2})}}});
+  folder.write("cut", read_file(folder.path() / "two").substr(0, 20));
+  const auto index = [&](const std::string& place) {
+    return folder.write("model.safetensors.index.json",
+                        R"({"weight_map":{"bias":"one","weight":)" + place + "}}");
+  };
+  for (const auto& [place, message] : {std::pair(R"("three")", "three: cannot open"),
+                                       {R"("cut")", "cut: the file is cut short"},
+                                       {R"("one")", "\"weight\" is not in its shard \"one\""},
+                                       {R"("../two")", "outside the index's folder"},
+                                       {"2", "has no file name"},
+                                       {"", "not valid JSON"}}) {
+    EXPECT_ERROR(load_weights(*linear, index(place)), message);
+  }
+  EXPECT_ERROR(load_weights(*linear, folder.write("config.json", "{}")), "no \"weight_map\"");
+  EXPECT_NE(linear->bias.item<int>(), 3);
+  EXPECT_EQ(read_safetensors(index(R"("two")")).tensors.size(), 2);
+  load_weights(*linear, folder.path());
+  EXPECT_EQ(linear(at::ones({2})).item<int>(), 5);
+}
+
 TEST(AtomicFile, RefusesASecondWriterAndKeepsLinks) {
   TempFolder folder;
   folder.write("target", "old");

@@ -14,7 +14,8 @@ struct Safetensors {
 };
 
 /// Reads onto the CPU. The header may take 16 MiB and a tensor 64 dimensions. All sizes and offsets
-/// are checked against the file before any tensor is allocated. Errors name the file.
+/// are checked against the file before any tensor is allocated. Errors name the file. The path
+/// may also be a sharded model's index or folder, as for `load_weights`.
 HEARTH_API Safetensors read_safetensors(const std::filesystem::path& path);
 
 /// Takes dense tensors of any device and strides. The file is replaced atomically and synced.

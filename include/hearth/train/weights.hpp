@@ -18,6 +18,12 @@ struct LoadWeightsOptions {
   std::string prefix = {};
 };
 
+struct SaveWeightsOptions {
+  /// Writes a tied weight under its first name alone, as `load_model` of Python's safetensors
+  /// expects. Otherwise it is written under each, as `load_state_dict` expects.
+  bool tied_once = false;
+};
+
 struct LoadedWeights {
   std::vector<std::string> missing = {};     ///< The module has them, and they keep their values.
   std::vector<std::string> unexpected = {};  ///< The module has no place for them.
@@ -31,11 +37,14 @@ HEARTH_API TensorMap weights_of(const torch::nn::Module& module);
 HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const TensorMap& weights,
                                       const LoadWeightsOptions& options = {});
 
-/// The same from a safetensors file.
+/// The same from a safetensors file, a sharded model's `model.safetensors.index.json`, or a folder
+/// with that index or a `model.safetensors`. It reads a few MiB at a time, straight into the
+/// module.
 HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                                       const LoadWeightsOptions& options = {});
 
 /// Writes `weights_of(module)` as safetensors.
-HEARTH_API void save_weights(const torch::nn::Module& module, const std::filesystem::path& path);
+HEARTH_API void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
+                             const SaveWeightsOptions& options = {});
 
 }  // namespace hearth
