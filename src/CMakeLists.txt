@@ -66,6 +66,8 @@ find_package(nlohmann_json 3.11 REQUIRED)
 # hwloc has no CMake config, and its pkg-config file fails in conda environments.
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
+# Its run-time library is enough, so take the nearest of either name.
+find_library(HEARTH_ZLIB_LIBRARY NAMES z libz.so.1 NAMES_PER_DIR REQUIRED)
 
 add_library(hearth_log OBJECT device/log.cpp)
 target_include_directories(hearth_log PRIVATE . ../include)
@@ -95,6 +97,7 @@ hearth_add_library(hearth hearth
   distributed/process_group.cpp
   distributed/rendezvous.cpp
   io/atomic_file.cpp
+  io/crc32.cpp
   runtime/accelerator_memory.cpp
   runtime/buffer_snapshot.cpp
   runtime/cpu_memory.cpp
@@ -112,14 +115,25 @@ hearth_add_library(hearth hearth
   train/closure.cpp
   train/compiled_model.cpp
   train/compiled_step.cpp
+  train/folder_lock.cpp
   train/fused_adam.cpp
+  train/lr_scheduler_parts.cpp
+  train/matching.cpp
+  train/optimizer_archive.cpp
+  train/optimizer_fields.cpp
+  train/optimizer_part.cpp
+  train/rank_state.cpp
   train/recommendations.cpp
   train/safetensors.cpp
+  train/shard_index.cpp
   train/sharded_sampler.cpp
   train/schedule.cpp
   train/scheduler.cpp
+  train/sparse_storage.cpp
   train/state_parts.cpp
   train/step_hooks.cpp
+  train/stop_handler.cpp
+  train/stored_tensor.cpp
   train/train_step.cpp
   train/training_state.cpp
   train/weights.cpp)
@@ -128,7 +142,7 @@ target_compile_options(hearth PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
 target_link_libraries(hearth
   PUBLIC hearth_ops
-  PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME}
+  PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" "${HEARTH_ZLIB_LIBRARY}" ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME}
           $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 include(HearthDistributed)

@@ -3,16 +3,20 @@
 
 #include <hearth/train/safetensors.hpp>
 
+#include "train/stored_tensor.hpp"
+
 namespace hearth::detail {
 
 struct CheckpointFile {
-  TensorMap tensors;
+  StoredMap tensors;
   uint32_t checksum = 0;
 };
 
-HEARTH_API void write_checkpoint(const std::filesystem::path& path, const TensorMap& tensors);
+/// `keep` is that of `SaveOptions`.
+HEARTH_API void write_checkpoint(const std::filesystem::path& path, const TensorMap& tensors,
+                                 int64_t keep = 1);
 
-/// Throws, naming the file, unless it is whole and of a known version.
+/// Reads the file through once, and throws, naming it, unless it is whole and of a known version.
 HEARTH_API CheckpointFile read_checkpoint(const std::filesystem::path& path);
 
 }  // namespace hearth::detail

@@ -1,68 +1,106 @@
-// How each kind of part of a TrainingState turns into tensors and back.
-#include <hearth/train/training_state.hpp>
+// How each simple kind of part of a TrainingState turns into tensors and back.
+#include <ATen/ATen.h>
 #include <torch/nn/module.h>
-#include <torch/optim/optimizer.h>
+
+#include <charconv>
 
 #include "ops/random_state.hpp"
 #include "train/matching.hpp"
+#include "train/state_part.hpp"
 #include "train/tensor_bytes.hpp"
 
 namespace hearth {
 namespace {
 
-using torch::optim::Optimizer;
-
-/// The one form that every optimizer has is LibTorch's archive.
-TensorMap save_optimizer(const Optimizer& optimizer) {
-  torch::serialize::OutputArchive archive;
-  optimizer.save(archive);
-  std::string bytes;
-  archive.save_to([&](const void* data, size_t size) {
-    bytes.append(static_cast<const char*>(data), size);
-    return size;
-  });
-  if (!optimizer.state().empty() && bytes.size() < 4096) {
-    torch::serialize::InputArchive written;
-    written.load_from(bytes.data(), bytes.size());
-    TORCH_CHECK(
-        !written.keys().empty(),
-        "TrainingState: this optimizer has state, but does not implement save() and load()");
-  }
-  return {{"archive", detail::tensor_of(bytes)}};
+template <class Number>
+std::string shortest_text(Number value) {
+  std::array<char, 32> text{};
+  return {text.data(),
+          std::to_chars(text.begin(), text.end(), value, std::chars_format::general).ptr};
 }
 
-void load_optimizer(Optimizer& optimizer, const TensorMap& state) {
-  std::optional<c10::Device> device = detail::device_of(optimizer);
-  for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (parameter.device() != device) device.reset();  // Each stays where it was saved.
-    }
-  }
-  const std::string_view bytes = detail::bytes_of(state.at("archive"));
-  torch::serialize::InputArchive archive;
-  archive.load_from(bytes.data(), bytes.size(), device);
-  optimizer.state().clear();  // `load` would keep what the archive does not replace.
-  try {
-    optimizer.load(archive);
-  } catch (const c10::Error& error) {
-    TORCH_CHECK(false, "it is of another optimizer, or of other parameter groups: ",
-                error.what_without_backtrace());
-  }
+detail::StatePart in_place_part(const std::string& name,
+                                const std::function<TensorMap()>& targets) {
+  const auto load = [targets](const detail::StoredMap& saved, detail::Restore& restore) {
+    detail::check_matching(targets(), saved, /*strict=*/true);
+    restore.finish.push_back(detail::prepare_copy(targets(), saved));
+  };
+  return {.name = name,
+          .save = [targets](const auto& /*placed*/) { return targets(); },
+          .load = load,
+          .in_place = true};
 }
 
 }  // namespace
 
-TrainingState& TrainingState::add(const std::string& name, torch::nn::Module& module) {
-  add({name, [&module] { return weights_of(module); },
-       [&module](const TensorMap& state) { detail::copy_matching(weights_of(module), state); },
-       /*in_place=*/true});
-  modules_.push_back(&module);
-  return *this;
+std::string detail::setting_text(double value) { return shortest_text(value); }
+std::string detail::setting_text(float value) { return shortest_text(value); }
+
+std::string detail::message_of(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return own != nullptr ? own->what_without_backtrace() : error.what();
 }
 
-TrainingState& TrainingState::add(const std::string& name, Optimizer& optimizer) {
-  return add({name, [&optimizer] { return save_optimizer(optimizer); },
-              [&optimizer](const TensorMap& state) { load_optimizer(optimizer, state); }});
+TensorMap detail::copy_of(const TensorMap& tensors) {
+  TensorMap copies;
+  for (const auto& [name, tensor] : tensors)
+    copies[name] = tensor.detach().to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
+  return copies;
+}
+
+void detail::Restore::differs(const std::string& name, const std::string& saved,
+                              const std::string& present, bool saved_holds) {
+  differences.push_back({c10::str(name, " is ", present, ", but was ", saved, " in the saved run"),
+                         saved_holds ? "the saved value holds" : "this run's value holds"});
+}
+
+void detail::Restore::compare(const RunSettings& saved, const RunSettings& present,
+                              bool saved_holds) {
+  for (const auto& [name, value] : present) {
+    const auto old = saved.find(name);
+    if (old != saved.end() && old->second != value) differs(name, old->second, value, saved_holds);
+  }
+}
+
+detail::StatePart detail::small_part(const std::string& name,
+                                     const std::function<TensorMap()>& save,
+                                     const std::function<void(const TensorMap&)>& load) {
+  return {.name = name,
+          .save = [save](const auto& /*placed*/) { return save(); },
+          .load =
+              [save, load](const StoredMap& saved, Restore& restore) {
+                if (restore.may_refuse)
+                  restore.undo.emplace_back([load, before = copy_of(save())] { load(before); });
+                load(read_all(saved));
+              }};
+}
+
+TrainingState& TrainingState::add_state_dict(const std::string& name,
+                                             const std::function<TensorMap()>& save,
+                                             const std::function<void(const TensorMap&)>& load,
+                                             const Schedule* schedule) {
+  detail::StatePart part = detail::small_part(name, save, load);
+  if (schedule != nullptr)
+    part.settings = [name, schedule] {
+      return detail::RunSettings{{name, schedule->description()}};
+    };
+  return add(std::move(part));
+}
+
+TrainingState& TrainingState::add(const std::string& name, torch::nn::Module& module) {
+  detail::StatePart part = in_place_part(name, [&module] { return weights_of(module); });
+  part.module = &module;
+  return add(std::move(part));
+}
+
+TrainingState& TrainingState::add(const std::string& name, at::Tensor& tensor) {
+  TORCH_CHECK(tensor.defined(), "TrainingState: the tensor ", name, " is undefined");
+  return add(in_place_part(name, [&tensor] { return TensorMap{{"value", tensor}}; }));
+}
+
+TrainingState& TrainingState::add(const std::string& name, torch::optim::Optimizer& optimizer) {
+  const bool of_step = step_ != nullptr && &step_->optimizer() == &optimizer;
+  return add(detail::optimizer_part(name, optimizer, of_step ? step_ : nullptr));
 }
 
 TrainingState& TrainingState::add(const std::string& name, GradScaler& scaler) {
@@ -72,40 +110,43 @@ TrainingState& TrainingState::add(const std::string& name, GradScaler& scaler) {
                      {"growth_tracker", at::scalar_tensor(now.growth_tracker, at::kLong)},
                      {"overflows_at_floor", at::scalar_tensor(now.overflows_at_floor, at::kLong)}};
   };
-  return add({name, save, [&scaler](const TensorMap& state) {
-                scaler.set_state({state.at("scale").item<double>(),
-                                  state.at("growth_tracker").item<int64_t>(),
-                                  state.at("overflows_at_floor").item<int64_t>()});
-              }});
+  detail::StatePart part = detail::small_part(name, save, [&scaler](const TensorMap& state) {
+    scaler.set_state({state.at("scale").item<double>(), state.at("growth_tracker").item<int64_t>(),
+                      state.at("overflows_at_floor").item<int64_t>()});
+  });
+  part.settings = [name, &scaler]() -> detail::RunSettings {
+    if (!scaler.is_enabled()) return {};
+    const GradScalerOptions& options = scaler.options();
+    return {{name + " growth_factor", detail::setting_text(options.growth_factor)},
+            {name + " backoff_factor", detail::setting_text(options.backoff_factor)},
+            {name + " growth_interval", std::to_string(options.growth_interval)},
+            {name + " min_scale", detail::setting_text(options.min_scale)}};
+  };
+  return add(std::move(part));
 }
 
 TrainingState& TrainingState::add(const std::string& name, const at::Generator& generator) {
-  return add(
-      {name, [generator] { return TensorMap{{"state", detail::state_of(generator)}}; },
-       [generator](const TensorMap& state) { detail::set_state(generator, state.at("state")); }});
-}
-
-TrainingState& TrainingState::add(const std::string& name, at::Tensor& tensor) {
-  TORCH_CHECK(tensor.defined(), "TrainingState: the tensor ", name, " is undefined");
-  const auto save = [&tensor] { return TensorMap{{"value", tensor}}; };
-  return add({name, save, [save](const TensorMap& state) { detail::copy_matching(save(), state); },
-              /*in_place=*/true});
+  return add_state_dict(
+      name, [generator] { return TensorMap{{"state", detail::state_of(generator)}}; },
+      [generator](const TensorMap& state) { detail::set_state(generator, state.at("state")); });
 }
 
 TrainingState& TrainingState::add(const std::string& name, int64_t& value) {
-  return add({name, [&value] { return TensorMap{{"value", at::scalar_tensor(value, at::kLong)}}; },
-              [&value](const TensorMap& state) { value = state.at("value").item<int64_t>(); }});
+  return add_state_dict(
+      name, [&value] { return TensorMap{{"value", at::scalar_tensor(value, at::kLong)}}; },
+      [&value](const TensorMap& state) { value = state.at("value").item<int64_t>(); });
 }
 
 TrainingState& TrainingState::add(const std::string& name, double& value) {
-  return add({name,
-              [&value] { return TensorMap{{"value", at::scalar_tensor(value, at::kDouble)}}; },
-              [&value](const TensorMap& state) { value = state.at("value").item<double>(); }});
+  return add_state_dict(
+      name, [&value] { return TensorMap{{"value", at::scalar_tensor(value, at::kDouble)}}; },
+      [&value](const TensorMap& state) { value = state.at("value").item<double>(); });
 }
 
 TrainingState& TrainingState::add(const std::string& name, std::string& text) {
-  return add({name, [&text] { return TensorMap{{"value", detail::tensor_of(text)}}; },
-              [&text](const TensorMap& state) { text = detail::bytes_of(state.at("value")); }});
+  return add_state_dict(
+      name, [&text] { return TensorMap{{"value", detail::tensor_of(text)}}; },
+      [&text](const TensorMap& state) { text = detail::bytes_of(state.at("value")); });
 }
 
 }  // namespace hearth

@@ -1,101 +1,123 @@
-#include <hearth/train/training_state.hpp>
+#include <ATen/ATen.h>
+#include <hearth/device/log.hpp>
 #include <torch/nn/module.h>
 
 #include <list>
+#include <ranges>
 
 #include "ops/random_state.hpp"
+#include "runtime/trained.hpp"
 #include "train/checkpoint_file.hpp"
-#include "train/matching.hpp"
 #include "train/mode_guard.hpp"
+#include "train/rank_state.hpp"
 #include "train/tensor_bytes.hpp"
 
 namespace hearth {
 namespace {
 
-constexpr const char* kRandom = "random";
+using detail::Restore;
+using detail::StatePart;
+using detail::StateParts;
 
-std::string random_key(c10::Device device, int rank) {
-  return c10::str(kRandom, '.', c10::DeviceTypeName(device.type(), /*lower_case=*/true), '.', rank);
+/// No part's name is empty, so no part has a key that begins with a dot.
+constexpr const char* kSettingsPrefix = ".settings.";
+constexpr const char* kLrSchedulerPart = "lr_scheduler";
+
+bool has_part(const StateParts& parts, const std::string& name) {
+  return std::ranges::count(parts, name, &StatePart::name) > 0;
 }
 
-std::vector<std::string> gather(detail::Ranks* ranks, const std::string& own) {
-  return ranks != nullptr ? ranks->gather(own) : std::vector{own};
-}
-
-/// The default generators of every rank.
-TensorMap random_states(detail::Ranks* ranks) {
-  TensorMap states;
-  const std::vector<c10::Device> devices = detail::devices_in_use();
-  const std::string kind = c10::DeviceTypeName(devices.back().type());
-  const auto kinds = gather(ranks, kind);
-  const bool alike = std::ranges::count(kinds, kind) == std::ssize(kinds);
-  for (const c10::Device device : devices) {
-    if (!device.is_cpu() && !alike) continue;
-    const at::Tensor own = detail::state_of(detail::default_generator(device));
-    // As `load` will. It reseeds cuDNN's RNN dropout, whose own state cannot be saved.
-    detail::set_state(detail::default_generator(device), own);
-    int rank = 0;
-    for (const std::string& bytes : gather(ranks, std::string(detail::bytes_of(own)))) {
-      states[random_key(device, rank++)] = detail::tensor_of(bytes);
-    }
+std::vector<at::Tensor> placed_tensors(const StateParts& parts) {
+  std::vector<at::Tensor> placed;
+  for (const auto& part : parts) {
+    if (!part->in_place) continue;
+    for (const auto& entry : part->save({})) placed.push_back(entry.second);
   }
-  return states;
+  return placed;
 }
 
-/// A rank or a device that the saved run lacked starts afresh, from `seed`.
-void set_random_states(const TensorMap& states, int rank, uint64_t seed) {
-  for (const c10::Device device : detail::devices_in_use()) {
-    at::Generator generator = detail::default_generator(device);
-    if (const auto saved = states.find(random_key(device, rank)); saved != states.end()) {
-      detail::set_state(generator, saved->second);
-    } else {
-      const std::scoped_lock lock(generator.mutex());
-      generator.set_current_seed(seed + rank);
-    }
+std::vector<at::Tensor> trained_tensors(const StateParts& parts) {
+  std::vector<at::Tensor> all;
+  for (const auto& part : parts) {
+    std::vector<at::Tensor> own;
+    if (part->module != nullptr) own = part->module->parameters();
+    if (part->optimizer != nullptr) own = detail::held_by(*part->optimizer);
+    all.insert(all.end(), own.begin(), own.end());
   }
+  return detail::without_repeats(std::move(all));
 }
 
-std::string message_of(const std::exception& error) {
-  const auto* own = dynamic_cast<const c10::Error*>(&error);
-  return own != nullptr ? own->what_without_backtrace() : error.what();
-}
-
-/// Runs `work`, and throws on every rank if it threw on any.
-void together(detail::Ranks* ranks, const std::function<void()>& work) {
-  if (ranks == nullptr) return work();
-  std::string failure;
+/// A load's first stage, for one part.
+void begin_part(const StatePart& part, const detail::StoredMap& own, Restore& restore,
+                const std::string& file) {
+  if (own.empty() && part.optional) {
+    restore.differences.push_back(
+        {c10::str("the file holds no \"", part.name, '"'), "it keeps its present state"});
+    return;
+  }
+  TORCH_CHECK(!own.empty() || part.save({}).empty(), file, ": it holds no \"", part.name, '"');
   try {
-    work();
+    part.load(own, restore);
   } catch (const std::exception& error) {
-    failure = c10::str(message_of(error), " (on rank ", ranks->rank(), ")");
+    TORCH_CHECK(false, file, ": cannot load \"", part.name, "\": ", detail::message_of(error));
   }
-  for (const std::string& message : ranks->gather(failure)) TORCH_CHECK(message.empty(), message);
 }
 
-void check_same_file(detail::Ranks* ranks, const std::string& mark, const std::string& file) {
-  for (const std::string& other : gather(ranks, mark)) {
-    TORCH_CHECK(other == mark, file,
-                ": the ranks see different files under this name; use a shared file system");
+void begin_random(const detail::CheckpointFile& saved, int rank, const std::string& file) {
+  try {
+    detail::set_random_states(saved.tensors, rank, saved.checksum);
+  } catch (const c10::Error& error) {
+    TORCH_CHECK(false, file, ": cannot load the random state: ", detail::message_of(error));
   }
+}
+
+detail::RunSettings saved_settings(const detail::StoredMap& saved) {
+  detail::RunSettings settings;
+  for (const auto& [name, text] : detail::under(kSettingsPrefix, saved))
+    settings[name] = detail::bytes_of(text.read());
+  return settings;
+}
+
+void refuse_differences(const Restore& restore, const std::string& file) {
+  std::vector<std::string> all;
+  for (const Restore::Difference& difference : restore.differences) all.push_back(difference.what);
+  TORCH_CHECK(all.empty(), file, ": a strict load refuses it: ", c10::Join("; ", all));
 }
 
 }  // namespace
 
 TrainingState::TrainingState(TrainStep& step) : step_(&step), ranks_(step.ranks()) {
   add("model", step.model()).add("optimizer", step.optimizer()).add("scaler", step.scaler());
-  add({"steps",
-       [&step] { return TensorMap{{"value", at::scalar_tensor(step.steps(), at::kLong)}}; },
-       [&step](const TensorMap& state) { step.set_steps(state.at("value").item<int64_t>()); }});
+  add_state_dict(
+      "steps", [&step] { return TensorMap{{"value", at::scalar_tensor(step.steps(), at::kLong)}}; },
+      [&step](const TensorMap& state) { step.set_steps(state.at("value").item<int64_t>()); });
   if (step.scheduler() != nullptr) add("schedule", *step.scheduler());
 }
 
-TrainingState& TrainingState::add(Part part) {
+TrainingState& TrainingState::add(StatePart part) {
   TORCH_CHECK(!part.name.empty() && part.name.find('.') == std::string::npos,
               "TrainingState: the name \"", part.name, "\" is empty or holds a dot");
-  TORCH_CHECK(part.name != kRandom && std::ranges::count(parts_, part.name, &Part::name) == 0,
+  TORCH_CHECK(part.name != detail::kRandomPart && !has_part(parts_, part.name),
               "TrainingState: the name \"", part.name, "\" is taken");
-  parts_.push_back(std::move(part));
+  parts_.push_back(std::make_shared<StatePart>(std::move(part)));
   return *this;
+}
+
+TrainingState& TrainingState::keep_per_rank(const std::string& name) {
+  const auto part = std::ranges::find(parts_, name, &StatePart::name);
+  TORCH_CHECK(part != parts_.end(), "TrainingState: there is no part \"", name, '"');
+  (*part)->per_rank = true;
+  return *this;
+}
+
+TrainingState& TrainingState::note(const std::string& name, const std::string& value) {
+  TORCH_CHECK(!name.empty(), "TrainingState: a note needs a name");
+  notes_[name] = value;
+  return *this;
+}
+
+TrainingState& TrainingState::note(const std::string& name, double value) {
+  return note(name, detail::setting_text(value));
 }
 
 void TrainingState::check_window() const {
@@ -103,96 +125,108 @@ void TrainingState::check_window() const {
               "TrainingState: an accumulation window is open; wait for its end, or call flush()");
 }
 
-void TrainingState::save(const std::filesystem::path& path) const {
+/// In the order of loading: first those that change nothing in the first stage, and a schedule
+/// after the optimizer whose rates it sets.
+StateParts TrainingState::parts() const {
+  StateParts all = parts_;
+  if (step_ != nullptr && step_->lr_scheduler() != nullptr && !has_part(all, kLrSchedulerPart)) {
+    all.push_back(std::make_shared<StatePart>(
+        detail::lr_scheduler_part(kLrSchedulerPart, *step_->lr_scheduler())));
+    all.back()->optional = true;
+  }
+  std::ranges::stable_partition(all, [](const auto& part) { return part->optimizer != nullptr; });
+  std::ranges::stable_partition(all, [](const auto& part) { return part->in_place; });
+  return all;
+}
+
+detail::RunSettings TrainingState::settings() const {
+  detail::RunSettings all;
+  for (const auto& part : parts()) all.merge(part->settings());
+  if (step_ != nullptr) {
+    all.insert({{"schedule", "none"},
+                {kLrSchedulerPart, "none"},
+                {"clip_norm", detail::setting_text(step_->options().clip_norm)},
+                {"accumulation_steps", std::to_string(step_->options().accumulation_steps)},
+                {"precision", std::string(to_string(step_->hardware().precision()))}});
+  }
+  detail::put_under("", notes_, all);
+  return all;
+}
+
+void TrainingState::save(const std::filesystem::path& path, const SaveOptions& options) const {
   check_window();
-  TensorMap tensors = random_states(ranks_);
-  together(ranks_, [&] {
-    if (ranks_ != nullptr && ranks_->rank() != 0) return;
-    for (const Part& part : parts_) {
-      for (const auto& [key, tensor] : part.save()) tensors[part.name + '.' + key] = tensor;
-    }
-    detail::write_checkpoint(path, tensors);
+  TORCH_CHECK(options.keep >= 1, "TrainingState: keep is ", options.keep, "; expected at least 1");
+  const StateParts all = parts();
+  TensorMap tensors = detail::random_states(ranks_);
+  tensors.merge(detail::collect_parts(ranks_, all, placed_tensors(all)));
+  detail::together(ranks_, [&] {
+    if (detail::rank_in(ranks_) != 0) return;
+    for (const auto& [name, text] : settings())
+      tensors[kSettingsPrefix + name] = detail::tensor_of(text);
+    detail::write_checkpoint(path, tensors, options.keep);
   });
 }
 
-TensorMap TrainingState::copy(bool with_in_place) const {
-  TensorMap tensors = random_states(nullptr);
-  for (const Part& part : parts_) {
-    if (part.in_place && !with_in_place) continue;
-    for (const auto& [key, tensor] : part.save()) {
-      tensors[part.name + '.' + key] =
-          tensor.detach().to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
-    }
-  }
-  return tensors;
-}
-
-void TrainingState::apply(const TensorMap& tensors, bool in_place, const std::string& source) {
-  for (const Part& part : parts_) {
-    if (part.in_place != in_place) continue;
-    const TensorMap own = detail::under(part.name + '.', tensors);
-    TORCH_CHECK(!own.empty() || part.save().empty(), source, ": it holds no \"", part.name, '"');
-    try {
-      part.load(own);
-    } catch (const std::exception& error) {
-      TORCH_CHECK(false, source, ": cannot load \"", part.name, "\": ", message_of(error));
-    }
-  }
-}
-
-void TrainingState::load(const std::filesystem::path& path) {
+void TrainingState::load(const std::filesystem::path& path, const LoadOptions& options) {
   check_window();
   const std::string file = path.string();
   detail::CheckpointFile saved;
-  together(ranks_, [&] {
-    saved = detail::read_checkpoint(path);
-    for (const Part& part : parts_) {
-      if (!part.in_place) continue;
-      detail::check_matching(part.save(), detail::under(part.name + '.', saved.tensors),
-                             /*strict=*/true, file + ": \"" + part.name + '"');
-    }
-  });
-  check_same_file(ranks_, std::to_string(saved.checksum), file);
+  detail::together(ranks_, [&] { saved = detail::read_checkpoint(path); });
+  detail::check_same_file(ranks_, std::to_string(saved.checksum), file);
 
-  const TensorMap before = copy(/*with_in_place=*/false);
+  const StateParts all = parts();
+  Restore restore{.placed = placed_tensors(all)};
+  restore.undo.emplace_back([before = detail::as_stored(detail::random_states(nullptr))] {
+    detail::set_random_states(before, 0, 0);
+  });
   try {
-    together(ranks_, [&] {
-      apply(saved.tensors, /*in_place=*/false, file);
-      try {
-        set_random_states(saved.tensors, ranks_ != nullptr ? ranks_->rank() : 0, saved.checksum);
-      } catch (const c10::Error& error) {
-        TORCH_CHECK(false, file, ": cannot load the random state: ", message_of(error));
+    detail::together(ranks_, [&] {
+      restore.compare(saved_settings(saved.tensors), settings(), /*saved_holds=*/false);
+      for (const auto& part : all) {
+        if (const auto own = detail::saved_for_rank(ranks_, *part, saved.tensors, restore))
+          begin_part(*part, *own, restore, file);
       }
+      begin_random(saved, detail::rank_in(ranks_), file);
+      if (options.strict) refuse_differences(restore, file);
     });
   } catch (...) {
-    apply(before, /*in_place=*/false, "TrainingState");
-    set_random_states(before, 0, 0);
+    for (const auto& undo : restore.undo | std::views::reverse) undo();
     throw;
   }
-  apply(saved.tensors, /*in_place=*/true, file);
+  restore.undo.clear();
+  detail::together(ranks_, [&] {
+    for (const auto& finish : restore.finish) finish();
+  });
+  if (detail::rank_in(ranks_) != 0) return;
+  for (const auto& [what, holds] : restore.differences)
+    detail::log(LogLevel::Warning, c10::str(file, ": ", what, "; ", holds));
 }
 
-bool TrainingState::resume(const std::filesystem::path& path) {
+bool TrainingState::resume(const std::filesystem::path& path, const LoadOptions& options) {
   std::error_code error;
   // Any doubt, such as a folder that cannot be read, is for `load` to report.
   const bool absent =
       std::filesystem::status(path, error).type() == std::filesystem::file_type::not_found;
-  check_same_file(ranks_, absent ? "absent" : "present", path.string());
-  if (!absent) load(path);
+  detail::check_same_file(ranks_, absent ? "absent" : "present", path.string());
+  if (!absent) load(path, options);
   return !absent;
 }
 
 void TrainingState::preserve(const std::function<void()>& trial) {
   check_window();
-  const TensorMap before = copy(/*with_in_place=*/true);
-  std::vector<std::pair<at::Tensor, at::Tensor>> grads;
+  const StateParts all = parts();
+  const std::vector<at::Tensor> placed = placed_tensors(all);
+  const detail::StoredMap random = detail::as_stored(detail::random_states(nullptr));
+  std::vector<detail::StoredMap> before;
   std::list<detail::ModeGuard> modes;
-  for (torch::nn::Module* root : modules_) {
-    modes.emplace_back(*root);
-    for (const at::Tensor& parameter : root->parameters()) {
-      grads.emplace_back(parameter, std::exchange(parameter.mutable_grad(), {}));
-    }
+  for (const auto& part : all) {
+    before.push_back(detail::as_stored(detail::copy_of(part->save(placed))));
+    if (part->module != nullptr) modes.emplace_back(*part->module);
   }
+  std::vector<std::pair<at::Tensor, at::Tensor>> grads;
+  for (const at::Tensor& weight : trained_tensors(all))
+    grads.emplace_back(weight, std::exchange(weight.mutable_grad(), {}));
+
   std::exception_ptr failure;
   try {
     trial();
@@ -200,10 +234,13 @@ void TrainingState::preserve(const std::function<void()>& trial) {
     failure = std::current_exception();
   }
   if (step_ != nullptr) step_->discard_window();
-  // A tied parameter is listed twice, and its first entry has the gradient.
-  for (const auto& [parameter, grad] : grads | std::views::reverse) parameter.mutable_grad() = grad;
-  for (const bool in_place : {true, false}) apply(before, in_place, "TrainingState");
-  set_random_states(before, 0, detail::default_generator(c10::kCPU).current_seed());
+  for (const auto& [weight, grad] : grads) weight.mutable_grad() = grad;
+  for (size_t i = 0; i < all.size(); ++i) {
+    Restore restore{.placed = placed, .may_refuse = false};
+    begin_part(*all[i], before[i], restore, "TrainingState");
+    for (const auto& finish : restore.finish) finish();
+  }
+  detail::set_random_states(random, 0, detail::default_generator(c10::kCPU).current_seed());
   if (failure) std::rethrow_exception(failure);
 }
 

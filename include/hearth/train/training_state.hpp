@@ -5,7 +5,27 @@
 
 #include <filesystem>
 
+namespace torch::optim {
+class ReduceLROnPlateauScheduler;
+}
+
 namespace hearth {
+
+namespace detail {
+struct StatePart;
+}
+
+struct SaveOptions {
+  /// How many checkpoints to keep. The path is always the newest. For "run/a.safetensors", the
+  /// earlier ones are "run/a.old-N.safetensors", where N counts up. With 1, no other file is
+  /// touched.
+  int64_t keep = 1;
+};
+
+struct LoadOptions {
+  /// Whether a setting that differs from the saved run's is an error, and not a warning.
+  bool strict = false;
+};
 
 /// Everything that a run needs to go on exactly where it was:
 ///
@@ -24,13 +44,18 @@ class HEARTH_API TrainingState {
   TrainingState() = default;
   /// For a loop without `TrainStep` on the ranks of a `ProcessGroup`.
   explicit TrainingState(detail::Ranks& ranks) : ranks_(&ranks) {}
-  /// Adds "model", "optimizer", "scaler", "steps" and, if there is one, "schedule".
+  /// Adds "model", "optimizer", "scaler", "steps" and, where the step has them, "schedule" and
+  /// "lr_scheduler".
   explicit TrainingState(TrainStep& step);
 
   /// A name holds no dot, and is used once.
   TrainingState& add(const std::string& name, torch::nn::Module& module);
-  /// The optimizer must implement `save` and `load`, as all of LibTorch's and Hearth's do.
+  /// With its weights that are in no other part. An optimizer that is not one of LibTorch's or
+  /// Hearth's own classes must implement `save` and `load`.
   TrainingState& add(const std::string& name, torch::optim::Optimizer& optimizer);
+  /// Its count of steps. The rates are saved with the optimizer.
+  TrainingState& add(const std::string& name, torch::optim::LRScheduler& scheduler);
+  TrainingState& add(const std::string& name, torch::optim::ReduceLROnPlateauScheduler& scheduler);
   TrainingState& add(const std::string& name, GradScaler& scaler);
   TrainingState& add(const std::string& name, const at::Generator& generator);
   TrainingState& add(const std::string& name, at::Tensor& tensor);  ///< Loaded in place.
@@ -38,47 +63,65 @@ class HEARTH_API TrainingState {
   TrainingState& add(const std::string& name, double& value);
   TrainingState& add(const std::string& name, std::string& text);
 
-  /// Anything else, such as a `WarmupCosine` or your own type.
+  /// Anything else, such as a `Scheduler` or your own type.
   template <class T>
     requires requires(T& part) { part.load_state_dict(TensorMap(part.state_dict())); }
   TrainingState& add(const std::string& name, T& part) {
-    return add({name, [&part] { return TensorMap(part.state_dict()); },
-                [&part](const TensorMap& state) { part.load_state_dict(state); }});
+    const Schedule* schedule = nullptr;
+    if constexpr (std::derived_from<T, Scheduler>) schedule = &part.schedule();
+    return add_state_dict(
+        name, [&part] { return TensorMap(part.state_dict()); },
+        [&part](const TensorMap& state) { part.load_state_dict(state); }, schedule);
+  }
+
+  /// As `add`, for a part that each rank has its own of, such as a generator or a data position.
+  /// Otherwise all ranks get rank 0's back, and `save` warns where they differ.
+  template <class T>
+  TrainingState& add_per_rank(const std::string& name, T&& part) {
+    return add(name, std::forward<T>(part)).keep_per_rank(name);
+  }
+  /// The same for a part that is there already, such as "optimizer". It passes through the ranks'
+  /// memory.
+  TrainingState& keep_per_rank(const std::string& name);
+
+  /// A setting of your own, such as the context length. It is saved, and never restored: `load`
+  /// names it if the saved run had another value.
+  TrainingState& note(const std::string& name, const std::string& value);
+  TrainingState& note(const std::string& name, double value);
+  template <std::integral T>
+  TrainingState& note(const std::string& name, T value) {
+    return note(name, std::to_string(value));
   }
 
   /// Replaces the file atomically, and syncs it. Throws within an accumulation window.
-  void save(const std::filesystem::path& path) const;
+  void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
 
   /// Throws, and changes nothing, if the file is damaged, newer, or does not fit the parts. What
-  /// the file holds beyond them is passed over.
-  void load(const std::filesystem::path& path);
+  /// the file holds beyond them is passed over. A warning names each setting that differs from the
+  /// saved run's, and says which value holds.
+  void load(const std::filesystem::path& path, const LoadOptions& options = {});
 
   /// `load` if the file exists. Returns whether it did.
-  bool resume(const std::filesystem::path& path);
+  bool resume(const std::filesystem::path& path, const LoadOptions& options = {});
 
-  /// Calls `trial`, then puts back all parts, and the modules' gradients and modes, even if it
-  /// threw. Meanwhile it keeps a copy of them in main memory.
+  /// Calls `trial`, then puts back all parts, the weights' gradients and the modules' modes, even
+  /// if it threw. Meanwhile it keeps a copy of them in main memory.
   void preserve(const std::function<void()>& trial);
 
   /// The `ProcessGroup` that saves and loads together, or null.
   [[nodiscard]] detail::Ranks* ranks() const { return ranks_; }
 
  private:
-  struct Part {
-    std::string name;
-    std::function<TensorMap()> save;
-    std::function<void(const TensorMap&)> load;
-    /// Its tensors are overwritten in place, which cannot fail once names and shapes are checked.
-    bool in_place = false;
-  };
-
-  TrainingState& add(Part part);
+  TrainingState& add(detail::StatePart part);
+  TrainingState& add_state_dict(const std::string& name, const std::function<TensorMap()>& save,
+                                const std::function<void(const TensorMap&)>& load,
+                                const Schedule* schedule = nullptr);
   void check_window() const;
-  void apply(const TensorMap& tensors, bool in_place, const std::string& source);
-  [[nodiscard]] TensorMap copy(bool with_in_place) const;
+  [[nodiscard]] std::vector<std::shared_ptr<detail::StatePart>> parts() const;
+  [[nodiscard]] std::map<std::string, std::string> settings() const;
 
-  std::vector<Part> parts_;
-  std::vector<torch::nn::Module*> modules_;
+  std::vector<std::shared_ptr<detail::StatePart>> parts_;
+  std::map<std::string, std::string> notes_;
   TrainStep* step_ = nullptr;
   detail::Ranks* ranks_ = nullptr;
 };
