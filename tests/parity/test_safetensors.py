@@ -1,8 +1,10 @@
+import json
 import zlib
 
+import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file, save_model
 from torch_geometric.nn import GATConv
 
 from benchmarks.library import ROOT
@@ -32,6 +34,43 @@ def test_every_type_survives_a_trip_through_cpp(programs, tmp_path):
         assert file.metadata() == {"note": "火"}
 
 
+def test_pythons_fp4_and_its_scales_survive_too(programs, tmp_path):
+    bits = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    types = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+    save_file({str(dtype): bits.clone().view(dtype) for dtype in types}, tmp_path / "in")
+    done = programs.run("hearth_weights_tool", "copy", tmp_path / "in", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    copied = load_file(tmp_path / "out")
+    for dtype in types:
+        assert copied[str(dtype)].dtype == dtype
+        assert copied[str(dtype)].view(torch.uint8).equal(bits)
+
+
+def tied_model():
+    model = torch.nn.Module()
+    model.head = model.table = torch.nn.Parameter(torch.randn(3, 2))
+    model.bias = torch.nn.Parameter(torch.randn(3))
+    return model
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_tied_weights_go_from_python_to_cpp_and_back_to_load_model(programs, tmp_path, sharded):
+    model = tied_model()
+    if sharded:
+        places = {name: f"model-{name}.safetensors" for name in ("table", "bias")}
+        for name, file in places.items():
+            save_file({name: model.state_dict()[name]}, tmp_path / file)
+        index = {"metadata": {"total_size": 36}, "weight_map": places}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    else:
+        save_model(model, str(tmp_path / "model.safetensors"))
+    done = programs.run("hearth_weights_tool", "tied", tmp_path, tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    back = tied_model()
+    load_model(back, tmp_path / "out", strict=True)
+    torch.testing.assert_close(back.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
 def test_gat_weights_go_from_pyg_to_cpp_and_back(programs, tmp_path):
     conv = GATConv(6, 4, heads=3, edge_dim=2, residual=True)
     torch.nn.init.normal_(conv.bias)
@@ -47,8 +86,9 @@ def test_gat_weights_go_from_pyg_to_cpp_and_back(programs, tmp_path):
         torch.testing.assert_close(output, conv(x, edges, edge_attr), atol=1e-5, rtol=1e-4)
 
 
-def test_a_checkpoint_is_as_the_manual_describes_it():
-    path = ROOT / "tests" / "stored" / "checkpoint-v1.safetensors"
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_checkpoint_is_as_the_manual_describes_it(version):
+    path = ROOT / "tests" / "stored" / f"checkpoint-v{version}.safetensors"
     crc = 0
     for name, tensor in sorted(load_file(path).items()):
         label = " ".join(
@@ -56,4 +96,4 @@ def test_a_checkpoint_is_as_the_manual_describes_it():
         )
         crc = zlib.crc32(f"{label}\n".encode() + raw(tensor), crc)
     with safe_open(path, "pt") as file:
-        assert file.metadata() == {"hearth.checkpoint": "1", "hearth.crc32": str(crc)}
+        assert file.metadata() == {"hearth.checkpoint": version, "hearth.crc32": str(crc)}

@@ -89,14 +89,14 @@ TEST(TrainingState, RefusesAnotherRunsFileAndChangesNothing) {
   other_optimizer.state.save(folder.path() / "rmsprop");
   SmallRun(1, Precision::FP32, 5).state.save(folder.path() / "wider");
   save_weights(twin.model, folder.path() / "weights");
-  write_safetensors(folder.path() / "newer", {{}, {{"hearth.checkpoint", "2"}}});
+  write_safetensors(folder.path() / "newer", {{}, {{"hearth.checkpoint", "3"}}});
 
   SmallRun run;
   run.train(3);
   EXPECT_ERROR(run.state.load(folder.path() / "rmsprop"), "another optimizer");
   EXPECT_ERROR(run.state.load(folder.path() / "wider"), "linear.weight is [5, 3], not [4, 3]");
   EXPECT_ERROR(run.state.load(folder.path() / "weights"), "not a Hearth checkpoint");
-  EXPECT_ERROR(run.state.load(folder.path() / "newer"), "format version 2");
+  EXPECT_ERROR(run.state.load(folder.path() / "newer"), "format version 3");
   run.train(3);
   EXPECT_TRUE(run.weights().equal(twin.weights()));
 
@@ -136,9 +136,9 @@ TEST(TrainingState, RefusesAnOptimizerThatWouldLoseItsState) {
   EXPECT_ERROR(run.state.save(TempFolder().path() / "run"), "does not implement save()");
 }
 
-TEST(TrainingState, OpensFormatVersion1) {
+void expect_three_steps_in(const char* file) {
   SmallRun run(9);
-  run.state.load("tests/stored/checkpoint-v1.safetensors");
+  run.state.load(file, {.strict = true});
   EXPECT_EQ(run.step.steps(), 3);
   EXPECT_EQ(run.step.schedule().position(), 3);
   EXPECT_EQ(run.optimizer.state().size(), 4);
@@ -149,6 +149,14 @@ TEST(TrainingState, OpensFormatVersion1) {
   straight.train(5);
   // The bias before a BatchNorm has only rounding for a gradient, which differs between processors.
   EXPECT_TRUE(close(run.model.linear->weight, straight.model.linear->weight, 1e-4));
+}
+
+TEST(TrainingState, OpensFormatVersion1) {
+  expect_three_steps_in("tests/stored/checkpoint-v1.safetensors");
+}
+
+TEST(TrainingState, OpensFormatVersion2) {
+  expect_three_steps_in("tests/stored/checkpoint-v2.safetensors");
 }
 
 }  // namespace
