@@ -23,6 +23,7 @@ SUITES = {
     "cora": ("cora", "run"),
     "dbn": ("dbn", "run"),
     "training": ("training", "run"),
+    "checkpoint": ("training", "checkpoint"),
     "distributed": ("distributed", "run"),
 }
 

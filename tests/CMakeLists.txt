@@ -26,6 +26,7 @@ endfunction()
 hearth_add_test_objects(hearth_op_tests
   support/paths.cpp
   emulator/emulator_test.cpp
+  ops/attention_extremes_test.cpp
   ops/attention_range_test.cpp
   ops/attention_test.cpp
   ops/ffn_test.cpp
@@ -41,6 +42,7 @@ hearth_add_test_objects(hearth_other_tests
   device/probe_test.cpp
   device/settings_test.cpp
   distributed/launch_test.cpp
+  distributed/rank_state_test.cpp
   distributed/ranks_test.cpp
   emulator/traffic_test.cpp
   fuzz/cases_test.cpp
@@ -57,12 +59,19 @@ hearth_add_test_objects(hearth_other_tests
   runtime/hardware_manager_test.cpp
   runtime/memory_reuse_test.cpp
   runtime/one_rank_test.cpp
+  train/adam_state_test.cpp
   train/batch_size_test.cpp
   train/compile_test.cpp
   train/fake_graph.cpp
   train/fused_adam_test.cpp
   train/loading_test.cpp
+  train/no_trace_test.cpp
+  train/optimizers_test.cpp
+  train/random_programs_test.cpp
+  train/optimizer_state_test.cpp
+  train/resume_test.cpp
   train/safetensors_test.cpp
+  train/stopping_test.cpp
   train/train_step_test.cpp
   train/training_state_test.cpp)
 
@@ -82,8 +91,9 @@ set_tests_properties(sanitized PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=
 # Programs for the Python tests and the benchmarks to drive.
 add_executable(hearth_weights_tool parity/weights_tool.cpp)
 add_executable(hearth_training_bench ../benchmarks/training.cpp)
+add_executable(hearth_checkpoint_bench ../benchmarks/checkpoint.cpp)
 add_executable(hearth_ddp_bench ../benchmarks/ddp_rank.cpp)
-foreach(program hearth_weights_tool hearth_training_bench hearth_ddp_bench)
+foreach(program hearth_weights_tool hearth_training_bench hearth_checkpoint_bench hearth_ddp_bench)
   target_compile_options(${program} PRIVATE -O1)
   target_link_libraries(${program} PRIVATE hearth::hearth)
 endforeach()
