@@ -43,8 +43,23 @@ std::string sample(const hearth::HardwareManager& hw, LanguageModel& model,
   return written;
 }
 
-void train(const Arguments& a) {
+void report_stop(const hearth::ProcessGroup& group, const example::Training& run,
+                 const Arguments& a) {
+  if (!group.is_main()) return;
+  std::cerr << "Stopped after step " << run.last_step << " and saved in " << *a.checkpoint
+            << ". The same command goes on from there.\n";
+  if (!a.json) return;
+  std::cout << nlohmann::ordered_json{{"stopped_at_step", run.last_step},
+                                      {"resumed_from_step", run.resumed_from_step},
+                                      {"world_size", group.world_size()}}
+            << '\n';
+}
+
+/// Returns the signal that stopped the run, or 0.
+int train(const Arguments& a) {
   hearth::ProcessGroup group(a.group);
+  std::optional<hearth::FolderLock> lock;
+  if (a.checkpoint) lock.emplace(*a.checkpoint, group);
   std::ostream notes(group.is_main() ? std::cerr.rdbuf() : nullptr);
   // A path that cannot be written should fail before the training.
   if (a.save_weights && group.is_main()) const hearth::detail::AtomicFile writable(*a.save_weights);
@@ -75,6 +90,10 @@ void train(const Arguments& a) {
           << " step(s) were skipped for Inf or NaN gradients. A few are usual in fp16; otherwise "
              "lower --lr.\n";
   }
+  if (run.stop_signal != 0) {
+    report_stop(group, run, a);
+    return run.stop_signal;
+  }
   if (a.save_weights && group.is_main()) hearth::save_weights(*model, *a.save_weights);
 
   model->eval();
@@ -83,11 +102,11 @@ void train(const Arguments& a) {
   const double loss =
       loss_over(group, hw, model, text.ids.slice(0, split), a.shape.context, run.micro_batch);
   TORCH_CHECK(std::isfinite(loss), "the validation loss is not finite; lower --lr");
-  if (!group.is_main()) return;
+  if (!group.is_main()) return 0;
   (a.json ? std::cerr : std::cout)
       << sample(hw, model, text, a) << "\n\nValidation loss " << fixed(loss, 4) << "; "
       << fixed(run.step_ms, 1) << " ms a step\n";
-  if (!a.json) return;
+  if (!a.json) return 0;
   std::cout << nlohmann::ordered_json{{"validation_loss", loss},
                                       {"first_losses", run.first_losses},
                                       {"parameters", parameters},
@@ -102,15 +121,20 @@ void train(const Arguments& a) {
                                       {"device", hw.device().str()},
                                       {"precision", to_string(hw.precision())}}
             << '\n';
+  return 0;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   Arguments a;
-  return hearth::cli::run_program("train_lm", "Trains a character-level transformer on a text.",
-                                  argc, argv, [&](CLI::App& app) {
-                                    example::add_options(app, a);
-                                    app.callback([&] { train(a); });
-                                  });
+  int stop_signal = 0;
+  const int status =
+      hearth::cli::run_program("train_lm", "Trains a character-level transformer on a text.", argc,
+                               argv, [&](CLI::App& app) {
+                                 example::add_options(app, a);
+                                 app.callback([&] { stop_signal = train(a); });
+                               });
+  // As a shell reports a signal, so that a script does not take the run for finished.
+  return stop_signal != 0 ? 128 + stop_signal : status;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <hearth/distributed/process_group.hpp>
+#include <hearth/train/training_state.hpp>
 
 #include "cli/hardware_flags.hpp"
 #include "language_model.hpp"
@@ -22,6 +23,8 @@ struct Arguments {
   double learning_rate = 1e-3;
   std::optional<std::string> checkpoint;
   int64_t checkpoint_every = 200;
+  hearth::SaveOptions saving;
+  hearth::LoadOptions loading;
   std::optional<std::string> load_weights;
   std::optional<std::string> save_weights;
   bool compile = false;
@@ -53,9 +56,15 @@ inline void add_options(CLI::App& app, Arguments& a) {
   app.add_option("--lr", a.learning_rate, "AdamW's peak learning rate")->check(CLI::PositiveNumber);
   app.add_option("--warmup", a.warmup, "Steps to reach it")->check(count);
   auto* checkpoint = app.add_option("--checkpoint", a.checkpoint,
-                                    "A folder to save the run in, and to resume it from");
+                                    "A folder to save the run in, and to resume it from. SIGTERM "
+                                    "and Ctrl-C then save and stop");
   app.add_option("--checkpoint-every", a.checkpoint_every, "Steps between two saves")
       ->check(positive)
+      ->needs(checkpoint);
+  app.add_option("--keep-checkpoints", a.saving.keep, "How many of the latest to keep")
+      ->check(positive)
+      ->needs(checkpoint);
+  app.add_flag("--strict-resume", a.loading.strict, "Refuse a checkpoint with other settings")
       ->needs(checkpoint);
   app.add_option("--load-weights", a.load_weights, "A safetensors file to start from");
   app.add_option("--save-weights", a.save_weights, "A safetensors file to write at the end");

@@ -17,6 +17,8 @@ struct Training {
   int64_t micro_batch = 0;
   int64_t skipped_steps = 0;
   std::vector<double> first_losses = {};  ///< Of the last micro-batch in each of ten steps.
+  int stop_signal = 0;  ///< What stopped the run after its checkpoint was saved, or 0.
+  int64_t last_step = 0;
 };
 
 class Trainer {
@@ -36,14 +38,24 @@ class Trainer {
               {.clip_norm = 1.0, .schedule = {{a.warmup, a.steps, /*final_ratio=*/0.1}}}),
         state_(step_) {
     state_.add("identity", identity_);
+    // These change the result, and neither the weights' shapes nor the optimizer record them.
+    state_.note("--context", a.shape.context)
+        .note("--window", a.shape.window)
+        .note("--dropout", a.shape.dropout)
+        .note("--batch", a.batch)
+        .note("--precision", std::string(to_string(hw.precision())));
   }
 
   Training run() {
+    if (a_.checkpoint) stop_.emplace(step_);
     Training result{.resumed_from_step = resume(), .micro_batch = split_batch()};
     if (a_.recommend) print_recommendations(result.micro_batch);
     std::vector<double> times = take_steps(result);
     std::ranges::sort(times);
     if (!times.empty()) result.step_ms = times[times.size() / 2];
+    result.last_step = step_.steps();
+    if (stop_) result.stop_signal = stop_->signal();
+    stop_.reset();
     return result;
   }
 
@@ -69,7 +81,7 @@ class Trainer {
   int64_t resume() {
     if (!a_.checkpoint) return 0;
     const std::string expected = identity_;
-    if (!state_.resume(checkpoint_file())) {
+    if (!state_.resume(checkpoint_file(), a_.loading)) {
       state_.save(checkpoint_file());  // A folder that cannot be written should fail now.
       return 0;
     }
@@ -141,11 +153,13 @@ class Trainer {
       if (times.size() <= 10 && loss.defined())
         training.first_losses.push_back(loss.item<double>());
       const int64_t done = step_.steps();
-      if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps)) {
-        state_.save(checkpoint_file());
+      const bool stopped = stop_ && stop_->stopped();
+      if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps || stopped)) {
+        state_.save(checkpoint_file(), a_.saving);
       }
-      if (!group_.is_main()) continue;
-      bar.update(done, [&] { return "loss " + hearth::cli::fixed(loss.item<double>(), 3); });
+      if (group_.is_main())
+        bar.update(done, [&] { return "loss " + hearth::cli::fixed(loss.item<double>(), 3); });
+      if (stopped) break;
     }
     bar.finish();
     if (a_.compile && group_.is_main())
@@ -163,6 +177,7 @@ class Trainer {
   hearth::DistributedDataParallel ddp_;
   hearth::TrainStep step_;
   hearth::TrainingState state_;
+  std::optional<hearth::StopHandler> stop_;
 };
 
 }  // namespace example

@@ -3,6 +3,7 @@ import random
 import time
 
 import pytest
+from safetensors.torch import load_file
 
 from benchmarks.library import DATA_DIR
 
@@ -103,6 +104,28 @@ def test_refuses_a_checkpoint_that_is_damaged_or_of_another_run(programs, tmp_pa
     assert done.returncode == 1
     assert f"{file}: the file is cut short" in done.stderr
     assert file.read_bytes() == damaged
+
+
+def test_a_resume_names_each_setting_that_differs_and_a_strict_one_refuses(programs, tmp_path):
+    run = ("train_lm", "--layers", 1, "--width", 32, "--steps", 2, "--sample", 0)
+    run += ("--checkpoint", tmp_path)
+    programs.result(*run, "--window", 8, "--context", 16)
+    assert programs.result(*run, "--window", 8, "--context", 16, "--strict-resume")
+    saved = (tmp_path / "checkpoint.safetensors").read_bytes()
+    for flags, status in ((["--strict-resume"], 1), ([], 0)):
+        done = programs.run(*run, "--window", 4, "--context", 32, *flags)
+        assert done.returncode == status, done.stderr
+        assert "--window" in done.stderr
+        assert "--context" in done.stderr
+        assert "--dropout" not in done.stderr
+    assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved
+
+
+def test_keeps_the_last_checkpoints(programs, tmp_path):
+    run = (*SMALL, "--steps", 6, "--sample", 0, "--checkpoint", tmp_path, "--checkpoint-every", 1)
+    programs.result("train_lm", *run, "--keep-checkpoints", 3)
+    kept = [load_file(file) for file in tmp_path.glob("*.safetensors")]
+    assert sorted(int(tensors["steps.value"]) for tensors in kept) == [4, 5, 6]
 
 
 def test_the_ways_to_save_memory_keep_the_result(programs, tmp_path):
