@@ -1,17 +1,15 @@
 #include "runtime/trained.hpp"
 
+#include <c10/util/flat_hash_map.h>
 #include <hearth/device/log.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
 #include <torch/optim/optimizer.h>
-
-#include <unordered_map>
-#include <unordered_set>
 
 namespace hearth::detail {
 
 std::vector<at::Tensor> outside_of(const std::vector<at::Tensor>& others,
                                    std::vector<at::Tensor> tensors) {
-  std::unordered_set<const void*> seen;
+  ska::flat_hash_set<const void*> seen(2 * (others.size() + tensors.size()));
   for (const at::Tensor& other : others) seen.insert(other.unsafeGetTensorImpl());
   std::erase_if(tensors,
                 [&](const at::Tensor& t) { return !seen.insert(t.unsafeGetTensorImpl()).second; });
@@ -30,7 +28,7 @@ std::vector<at::Tensor> held_by(const torch::optim::Optimizer& optimizer) {
 }
 
 void drop_repeats(torch::optim::Optimizer& optimizer) {
-  std::unordered_map<const void*, size_t> first_group;
+  ska::flat_hash_map<const void*, size_t> first_group;
   auto& groups = optimizer.param_groups();
   for (size_t group = 0; group < groups.size(); ++group) {
     std::erase_if(groups[group].params(), [&](const at::Tensor& tensor) {
