@@ -238,7 +238,8 @@ void FusedAdamBase<Options>::step_unless(const Tensor& overflow) {
   for (const auto& batch : batches) {
     batch.run();
     for (const Update& update : batch.updates()) {
-      auto& state = state_[update.parameter.unsafeGetTensorImpl()];
+      void* const key = update.parameter.unsafeGetTensorImpl();
+      auto& state = state_[key];
       if (!state) state = std::make_unique<Moments>(update.moments);
       static_cast<Moments&>(*state) = update.moments;
     }
