@@ -68,6 +68,7 @@ def fuzz(fuzzer: Path, seeds: Path, seconds: int) -> bool:
             "HEARTH_FUZZ_FILE": f"{folder}/in",
         }
         env |= {"ASAN_OPTIONS": "detect_leaks=0", "OMP_NUM_THREADS": "1"}
+        env |= {"HEARTH_LOG_LEVEL": "error"}
         command = [str(fuzzer), str(corpus), *limits, f"-artifact_prefix={OUT}/{seeds.name}-"]
         done = subprocess.run(command, env=os.environ | env, stderr=subprocess.PIPE, check=False)
     lines = done.stderr.decode(errors="replace").splitlines()
