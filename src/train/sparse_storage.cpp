@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/SparseCsrTensorUtils.h>
+#include <ATen/core/grad_mode.h>
 
 namespace hearth::detail {
 namespace {

@@ -1,5 +1,6 @@
 #include "train/stored_tensor.hpp"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
