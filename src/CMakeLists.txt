@@ -136,6 +136,7 @@ hearth_add_library(hearth hearth
   train/stored_tensor.cpp
   train/train_step.cpp
   train/training_state.cpp
+  train/weight_settings.cpp
   train/weights.cpp)
 # These files only steer LibTorch, so optimising them further would only slow the build.
 target_compile_options(hearth PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -174,8 +174,9 @@ BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
     train(size);
     return 1;
   };
+  detail::Ranks* const ranks = state.ranks();
   const detail::Alone alone;
-  state.preserve([&] { result = search(hardware, once, options, state.ranks()); });
+  state.preserve([&] { result = search(hardware, once, options, ranks); });
   return result;
 }
 

@@ -100,8 +100,10 @@ class OptimizerPart {
       : name_(std::move(name)), optimizer_(optimizer), step_(step) {
     drop_repeats(optimizer_);
     // Once a run is under way, a scheduler may have changed the rates.
+    if (kind_of(optimizer) == nullptr) return;
     const bool fresh = step != nullptr ? step->steps() == 0 : !has_stepped();
-    if (!fresh || kind_of(optimizer) == nullptr) return;
+    if (!fresh && step != nullptr) first_rates_ = step->first_rates();
+    if (!fresh) return;
     for (const auto& group : optimizer.param_groups())
       first_rates_.push_back(group.options().get_lr());
   }

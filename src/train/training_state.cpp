@@ -11,6 +11,7 @@
 #include "train/mode_guard.hpp"
 #include "train/rank_state.hpp"
 #include "train/tensor_bytes.hpp"
+#include "train/weight_settings.hpp"
 
 namespace hearth {
 namespace {
@@ -86,7 +87,7 @@ void refuse_differences(const Restore& restore, const std::string& file) {
 
 }  // namespace
 
-TrainingState::TrainingState(TrainStep& step) : step_(&step), ranks_(step.ranks()) {
+TrainingState::TrainingState(TrainStep& step) : step_(&step) {
   add("model", step.model()).add("optimizer", step.optimizer()).add("scaler", step.scaler());
   add_state_dict(
       "steps", [&step] { return TensorMap{{"value", at::scalar_tensor(step.steps(), at::kLong)}}; },
@@ -149,6 +150,7 @@ detail::RunSettings TrainingState::settings() const {
                 {"accumulation_steps", std::to_string(step_->options().accumulation_steps)},
                 {"precision", std::string(to_string(step_->hardware().precision()))}});
   }
+  if (step_ != nullptr) all.merge(detail::weight_settings(step_->model(), step_->optimizer()));
   detail::put_under("", notes_, all);
   return all;
 }
@@ -157,10 +159,10 @@ void TrainingState::save(const std::filesystem::path& path, const SaveOptions& o
   check_window();
   TORCH_CHECK(options.keep >= 1, "TrainingState: keep is ", options.keep, "; expected at least 1");
   const StateParts all = parts();
-  TensorMap tensors = detail::random_states(ranks_);
-  tensors.merge(detail::collect_parts(ranks_, all, placed_tensors(all)));
-  detail::together(ranks_, [&] {
-    if (detail::rank_in(ranks_) != 0) return;
+  TensorMap tensors = detail::random_states(ranks());
+  tensors.merge(detail::collect_parts(ranks(), all, placed_tensors(all)));
+  detail::together(ranks(), [&] {
+    if (detail::rank_in(ranks()) != 0) return;
     for (const auto& [name, text] : settings())
       tensors[kSettingsPrefix + name] = detail::tensor_of(text);
     detail::write_checkpoint(path, tensors, options.keep);
@@ -171,8 +173,8 @@ void TrainingState::load(const std::filesystem::path& path, const LoadOptions& o
   check_window();
   const std::string file = path.string();
   detail::CheckpointFile saved;
-  detail::together(ranks_, [&] { saved = detail::read_checkpoint(path); });
-  detail::check_same_file(ranks_, std::to_string(saved.checksum), file);
+  detail::together(ranks(), [&] { saved = detail::read_checkpoint(path); });
+  detail::check_same_file(ranks(), std::to_string(saved.checksum), file);
 
   const StateParts all = parts();
   Restore restore{.placed = placed_tensors(all)};
@@ -180,13 +182,13 @@ void TrainingState::load(const std::filesystem::path& path, const LoadOptions& o
     detail::set_random_states(before, 0, 0);
   });
   try {
-    detail::together(ranks_, [&] {
+    detail::together(ranks(), [&] {
       restore.compare(saved_settings(saved.tensors), settings(), /*saved_holds=*/false);
       for (const auto& part : all) {
-        if (const auto own = detail::saved_for_rank(ranks_, *part, saved.tensors, restore))
+        if (const auto own = detail::saved_for_rank(ranks(), *part, saved.tensors, restore))
           begin_part(*part, *own, restore, file);
       }
-      begin_random(saved, detail::rank_in(ranks_), file);
+      begin_random(saved, detail::rank_in(ranks()), file);
       if (options.strict) refuse_differences(restore, file);
     });
   } catch (...) {
@@ -194,10 +196,10 @@ void TrainingState::load(const std::filesystem::path& path, const LoadOptions& o
     throw;
   }
   restore.undo.clear();
-  detail::together(ranks_, [&] {
+  detail::together(ranks(), [&] {
     for (const auto& finish : restore.finish) finish();
   });
-  if (detail::rank_in(ranks_) != 0) return;
+  if (detail::rank_in(ranks()) != 0) return;
   for (const auto& [what, holds] : restore.differences)
     detail::log(LogLevel::Warning, c10::str(file, ": ", what, "; ", holds));
 }
@@ -207,7 +209,7 @@ bool TrainingState::resume(const std::filesystem::path& path, const LoadOptions&
   // Any doubt, such as a folder that cannot be read, is for `load` to report.
   const bool absent =
       std::filesystem::status(path, error).type() == std::filesystem::file_type::not_found;
-  detail::check_same_file(ranks_, absent ? "absent" : "present", path.string());
+  detail::check_same_file(ranks(), absent ? "absent" : "present", path.string());
   if (!absent) load(path, options);
   return !absent;
 }

@@ -109,7 +109,7 @@ class HEARTH_API TrainingState {
   void preserve(const std::function<void()>& trial);
 
   /// The `ProcessGroup` that saves and loads together, or null.
-  [[nodiscard]] detail::Ranks* ranks() const { return ranks_; }
+  [[nodiscard]] detail::Ranks* ranks() const { return step_ != nullptr ? step_->ranks() : ranks_; }
 
  private:
   TrainingState& add(detail::StatePart part);
