@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 #include <torch/nn/modules/embedding.h>
 
+#include <list>
 #include <unordered_set>
 
 #include "distributed/connection.hpp"
@@ -57,6 +58,11 @@ std::vector<bool> with_sparse_gradients(const Tensors& parameters, const torch::
   };
   visit(root);
   for (const auto& module : root.modules(/*include_self=*/false)) visit(*module);
+  // The gradient of a table that is tied to a head is dense.
+  std::unordered_set<const void*> seen;
+  for (const at::Tensor& p : root.parameters()) {
+    if (!seen.insert(p.unsafeGetTensorImpl()).second) sparse.erase(p.unsafeGetTensorImpl());
+  }
   std::vector<bool> flags;
   for (const at::Tensor& p : parameters) flags.push_back(sparse.contains(p.unsafeGetTensorImpl()));
   return flags;
@@ -121,6 +127,33 @@ class Unfrozen {
   Tensors frozen_;
 };
 
+/// Gives a table's gradient the layout that its bucket was made for, whatever the loss did with it.
+class LayoutHook {
+ public:
+  LayoutHook(const at::Tensor& table, bool sparse)
+      : accumulator_(torch::autograd::impl::grad_accumulator(table)),
+        key_(accumulator_->add_post_hook(std::make_unique<Convert>(table, sparse))) {}
+  ~LayoutHook() { accumulator_->del_post_hook(key_); }
+  LayoutHook(const LayoutHook&) = delete;
+  LayoutHook& operator=(const LayoutHook&) = delete;
+
+ private:
+  struct Convert : torch::autograd::FunctionPostHook {
+    Convert(at::Tensor weight, bool wanted) : table(std::move(weight)), sparse(wanted) {}
+    Tensors operator()(const Tensors& outputs, const Tensors& /*inputs*/) override {
+      at::Tensor& grad = table.mutable_grad();
+      if (grad.defined() && grad.is_sparse() != sparse)
+        grad = sparse ? grad.to_sparse(1) : grad.to_dense();
+      return outputs;
+    }
+    at::Tensor table;
+    bool sparse;
+  };
+
+  decltype(torch::autograd::impl::grad_accumulator(at::Tensor())) accumulator_;
+  uintptr_t key_;
+};
+
 }  // namespace
 
 class DistributedDataParallel::Reducer : public c10d::Reducer {
@@ -136,6 +169,8 @@ class DistributedDataParallel::Reducer : public c10d::Reducer {
       return std::make_unique<Reducer>(args..., std::vector<int64_t>());
     }
   }
+
+  std::shared_ptr<void> layout_hooks;
 
   [[nodiscard]] bool covers_exactly(const Tensors& tensors) const {
     return std::ranges::equal(params_, tensors, &at::Tensor::is_same);
@@ -190,6 +225,13 @@ void DistributedDataParallel::include(const torch::optim::Optimizer& optimizer) 
   agree();
 }
 
+void DistributedDataParallel::exclude(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.defined() && !holds_any({tensor}),
+              "DistributedDataParallel: the tensor to exclude is undefined or already averaged");
+  local_.push_back(tensor);
+  trained_.clear();  // So that the ranks agree anew.
+}
+
 void DistributedDataParallel::adopt(const Tensors& tensors) {
   if (group_.world_size() == 1) return;
   const Tensors fresh = detail::outside_of(
@@ -229,12 +271,22 @@ void DistributedDataParallel::settle_adopted() {
                 c10::str("DistributedDataParallel: the optimizer holds a tensor ",
                          layout_of(tensor), " that not all ranks have, so it is not averaged"));
   }
+  Tensors before;
+  for (const at::Tensor& tensor : alike) before.push_back(tensor.clone());
   broadcast(alike);
+  if (!std::ranges::equal(alike, before, &at::Tensor::equal)) {
+    detail::log(
+        LogLevel::Warning,
+        "DistributedDataParallel: a tensor that only the optimizer holds now has rank 0's "
+        "values, and is averaged. If it is meant to be each rank's own, pass it to exclude");
+  }
 }
 
 void DistributedDataParallel::settle_trained() {
   trained_ = trained_flags(shared_);
-  const std::vector<std::string> all = ranks().gather(trained_);
+  const std::vector<std::string> all = ranks().gather(trained_ + (local_.empty() ? "" : "+"));
+  any_local_ =
+      std::ranges::any_of(all, [](const std::string& flags) { return flags.ends_with('+'); });
   Tensors trained;
   for (size_t i = 0; i < shared_.size(); ++i) {
     if (std::ranges::any_of(all, [&](const std::string& flags) { return flags[i] == '1'; }))
@@ -251,6 +303,10 @@ void DistributedDataParallel::settle_trained() {
           group_.native()->getBackend(trained[0].device().type())->getBackendName() != "nccl",
       "DistributedDataParallel: NCCL cannot average sparse gradients; make the embedding "
       "dense, or set ProcessGroupOptions::nccl to false");
+  std::list<LayoutHook> hooks;  // They must come before the reducer's own.
+  for (size_t i = 0; i < trained.size(); ++i) {
+    if (trained[i].dim() == 2) hooks.emplace_back(trained[i], sparse[i]);
+  }
   // Gradients that are views of the buckets would make Optimizer::zero_grad throw.
   reducer_ = Reducer::make(trained, buckets_for(trained, sparse, options_.bucket_bytes),
                            group_.connection_->group, sparse, options_.bucket_bytes,
@@ -258,6 +314,7 @@ void DistributedDataParallel::settle_trained() {
                            std::unordered_map<size_t, std::string>(),
                            int64_t{c10d::kDefaultFirstBucketBytes},
                            /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
+  reducer_->layout_hooks = std::make_shared<std::list<LayoutHook>>(std::move(hooks));
 }
 
 DistributedDataParallel::~DistributedDataParallel() = default;

@@ -44,7 +44,7 @@ void Gradients::multiply(double factor) const {
   for (const auto& group : groups_) at::_foreach_mul_(group, factor);
 }
 
-at::Tensor Gradients::clip(double max_norm) const {
+at::Tensor Gradients::norm() const {
   const at::NoGradGuard no_grad;
   if (empty()) return at::zeros({});
   const c10::Device device = groups_[0][0].device();
@@ -53,11 +53,14 @@ at::Tensor Gradients::clip(double max_norm) const {
     const auto type = group[0].scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
     norms.push_back(at::stack(at::_foreach_norm(group, 2, type)).to(device));
   }
-  at::Tensor norm = at::linalg_vector_norm(at::cat(norms));
+  return at::linalg_vector_norm(at::cat(norms));
+}
+
+void Gradients::clip(const at::Tensor& norm, double max_norm) const {
+  const at::NoGradGuard no_grad;
   const at::Tensor factor = (norm + 1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
-  if (device.is_cpu() && factor.item<double>() == 1) return norm;
+  if (norm.is_cpu() && factor.item<double>() == 1) return;
   for (const auto& group : groups_) at::_foreach_mul_(group, factor.to(group[0].device()));
-  return norm;
 }
 
 void check_loss(const at::Tensor& loss) {

@@ -202,6 +202,30 @@ TEST_F(Ranks, LeaveATensorAloneThatIsEachRanksOwn) {
   EXPECT_EQ(warnings.text.find("not averaged") != std::string::npos, size > 1);
 }
 
+TEST_F(Ranks, ClipAndSkipAlikeBesideAnExcludedTensor) {
+  OneWeight shared;
+  DistributedDataParallel wrapped(group, shared);
+  const Tensor own = at::full({1}, rank, at::kFloat).requires_grad_();
+  wrapped.exclude(own);
+  torch::optim::SGD sgd(std::vector{shared.w, own}, 0.1);
+  TrainStep step(hw, wrapped, sgd, {.clip_norm = 1});
+  EXPECT_TRUE(step([&] { return (shared.w + own * (rank == 0 ? NAN : 1)).sum(); }).skipped());
+  EXPECT_EQ(own.item<float>(), rank);
+  step([&] { return (shared.w + own * rank).sum(); });
+  EXPECT_NEAR(shared.value(), 1 - 0.1 / std::hypot(1, size - 1), 1e-6);
+}
+
+TEST_F(Ranks, AverageATableWhateverTheLayoutOfItsGradient) {
+  torch::nn::Embedding table(torch::nn::EmbeddingOptions(5, 1).sparse(true));
+  DistributedDataParallel wrapped(group, *table);
+  const Tensor outside = at::zeros({5, 1}).requires_grad_();
+  wrapped.include(torch::optim::SGD(std::vector{outside}, 1));
+  const Tensor row = at::embedding(outside, at::tensor({rank}), -1, false, /*sparse=*/true);
+  wrapped.backward((row * 2).sum() / 2 + table->weight.sum());
+  EXPECT_TRUE(close(outside.grad().to_dense().flatten(), at::arange(5).lt(size) / size));
+  EXPECT_TRUE(close(table->weight.grad().to_dense(), at::ones({5, 1})));
+}
+
 TEST_F(Ranks, SearchOneLineWithLbfgs) {
   OneWeight one;
   DistributedDataParallel wrapped(group, one);

@@ -24,7 +24,7 @@ def loss_alone():
 def test_the_cpp_tests_hold_on_several_ranks(size, tmp_path):
     command = [BIN / "hearth_tests", "--gtest_filter=Ranks.*:RandomPrograms.*"]
     for out, _ in ranks.outputs(size, command, HEARTH_TEST_FOLDER=tmp_path):
-        assert "[  PASSED  ] 15 tests" in out
+        assert "[  PASSED  ] 17 tests" in out
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -45,6 +45,10 @@ class HEARTH_API DistributedDataParallel final : public detail::Replicas {
   /// module's parameters. All ranks call it. A `TrainStep` does this by itself.
   void include(const torch::optim::Optimizer& optimizer);
 
+  /// Leaves a tensor from outside the module to each rank, such as its samples' latent codes. Call
+  /// it before the `TrainStep` is made.
+  void exclude(const at::Tensor& tensor);
+
   /// Gives every rank the buffers of rank 0 again, such as BatchNorm's statistics before a test.
   void broadcast_buffers();
 
@@ -55,6 +59,7 @@ class HEARTH_API DistributedDataParallel final : public detail::Replicas {
   void adopt(const std::vector<at::Tensor>& tensors) override;
   void agree() override;
   [[nodiscard]] bool holds_any(const std::vector<at::Tensor>& tensors) const override;
+  [[nodiscard]] bool has_local_tensors() const override { return any_local_; }
   void settle_adopted();
   void settle_trained();
   void broadcast(std::vector<at::Tensor> tensors);
@@ -64,8 +69,9 @@ class HEARTH_API DistributedDataParallel final : public detail::Replicas {
   DistributedDataParallelOptions options_;
   std::vector<at::Tensor> shared_;   // the same list on every rank
   std::vector<at::Tensor> adopted_;  // not yet agreed on
-  std::vector<at::Tensor> local_;    // adopted, but unlike those of other ranks
-  std::string trained_;              // this rank's flags for `shared_`, as last agreed on
+  std::vector<at::Tensor> local_;    // excluded, or unlike those of other ranks
+  bool any_local_ = false;
+  std::string trained_;  // this rank's flags for `shared_`, as last agreed on
   std::unique_ptr<Reducer> reducer_;
 };
 

@@ -26,8 +26,10 @@ class HEARTH_API Gradients {
 
   void multiply(double factor) const;
 
-  /// Scales down to a joint 2-norm of at most `max_norm`, and returns the norm before that.
-  [[nodiscard]] at::Tensor clip(double max_norm) const;
+  /// The joint 2-norm.
+  [[nodiscard]] at::Tensor norm() const;
+  /// Scales gradients of that `norm` down to at most `max_norm`.
+  void clip(const at::Tensor& norm, double max_norm) const;
 
  private:
   std::vector<std::vector<at::Tensor>> groups_;  // by device and type

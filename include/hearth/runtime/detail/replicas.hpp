@@ -53,6 +53,9 @@ class HEARTH_API Replicas {
   /// Gives every rank the values that rank 0 has for what was adopted. All ranks call it.
   virtual void agree() = 0;
 
+  /// Whether some rank trains a tensor that is not averaged. It is the same on all.
+  [[nodiscard]] virtual bool has_local_tensors() const = 0;
+
  protected:
   /// Lets `of` find this.
   void announce();
