@@ -1,8 +1,11 @@
 #include "runtime/buffer_snapshot.hpp"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/SparseCsrTensorUtils.h>
 #include <hearth/device/log.hpp>
 #include <torch/nn/module.h>
+
+#include <cstring>
 
 #include "runtime/trained.hpp"
 
@@ -21,13 +24,13 @@ int64_t bytes_in(const at::Tensor& t) {
 /// Whether `cat` and `where` take it on every device.
 bool has_common_type(const at::Tensor& t) {
   const at::ScalarType type = t.scalar_type();
-  return is_dense(t) && !c10::isQIntType(type) && !c10::isBarebonesUnsignedType(type) &&
-         !c10::isBitsType(type) && type != at::kComplexHalf &&
-         (!t.is_floating_point() || t.element_size() > 1);
+  return is_dense(t) && t.numel() > 0 && !t.is_conj() && !t.is_neg() && !c10::isQIntType(type) &&
+         !c10::isBarebonesUnsignedType(type) && !c10::isBitsType(type) &&
+         type != at::kComplexHalf && (!t.is_floating_point() || t.element_size() > 1);
 }
 
 bool can_be_written(const at::Tensor& t) {
-  return t.defined() && !t.is_inference() && !t.is_mkldnn() && t.numel() > 0 &&
+  return t.defined() && !t.is_inference() && !t.is_mkldnn() && !t.is_nested() &&
          (!is_dense(t) || at::has_internal_overlap(t) != at::MemOverlap::Yes);
 }
 
@@ -52,10 +55,16 @@ bool fits(const at::Tensor& copy, const at::Tensor& buffer) {
   return copy.sizes() == buffer.sizes() && copy.dtype() == buffer.dtype();
 }
 
+/// False where finding out would wait for a device. A constant may lie in read-only memory.
+bool is_known_equal(const at::Tensor& copy, const at::Tensor& buffer) {
+  return buffer.is_cpu() && std::memcmp(copy.const_data_ptr(), buffer.contiguous().const_data_ptr(),
+                                        copy.nbytes()) == 0;
+}
+
 }  // namespace
 
-Buffers::Buffers(const torch::nn::Module& module) {
-  collect(module, *this);
+Buffers::Buffers(const std::vector<const torch::nn::Module*>& modules) {
+  for (const torch::nn::Module* module : modules) collect(*module, *this);
   small = without_repeats(std::move(small));
   large = without_repeats(std::move(large));
 }
@@ -115,14 +124,6 @@ BufferSnapshot::BufferSnapshot(const Buffers& buffers, LargeCopies* copies) {
     large_.push_back({buffer, Stamp(buffer), copies->copy_of(buffer)});
 }
 
-bool BufferSnapshot::saw_writes() const {
-  const auto written = [](const Saved& saved) { return saved.stamp != Stamp(saved.buffer); };
-  return std::ranges::any_of(large_, written) ||
-         std::ranges::any_of(batches_, [&](const Batch& batch) {
-           return std::ranges::any_of(batch.members, written);
-         });
-}
-
 void BufferSnapshot::put_back(const at::Tensor& wanted) const {
   const at::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -150,7 +151,9 @@ void BufferSnapshot::put_back(const Saved& saved, const at::Tensor& wanted) {
     return;
   }
   // New data may be shared with a tensor of the user's, so it is replaced and not overwritten.
-  if (in_place && saved.stamp.data == Stamp(buffer).data) {
+  if (at::sparse_csr::is_sparse_compressed(buffer)) {  // These ignore `set_data`.
+    buffer.resize_as_sparse_(value).copy_(value);
+  } else if (in_place && saved.stamp.data == Stamp(buffer).data) {
     buffer.copy_(value);
   } else {
     buffer.set_data(value.clone());
@@ -165,16 +168,20 @@ void BufferSnapshot::put_back(const Batch& batch, const at::Tensor& wanted) {
     for (const Saved& saved : batch.members) put_back(saved, wanted);
     return;
   }
-  // A constant keeps its version, on which autograd and the caches of plans rely.
   std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> values;
   for (const Saved& saved : batch.members) {
+    if (!wanted.defined() && is_known_equal(saved.copy, saved.buffer)) continue;
+    // A constant keeps its version, on which autograd and the caches of plans rely.
     const bool written = saved.stamp != Stamp(saved.buffer);
     targets.push_back(written ? saved.buffer : saved.buffer.variable_data());
+    values.push_back(saved.copy);
   }
-  const at::Tensor values =
-      wanted.defined() ? at::where(wanted.to(batch.flat.device()), batch.flat, joined(targets))
-                       : batch.flat;
-  at::_foreach_copy_(targets, at::unflatten_dense_tensors(values, targets));
+  if (wanted.defined()) {
+    values = at::unflatten_dense_tensors(
+        at::where(wanted.to(batch.flat.device()), batch.flat, joined(targets)), targets);
+  }
+  if (!targets.empty()) at::_foreach_copy_(targets, values);
 }
 
 }  // namespace hearth::detail

@@ -16,7 +16,7 @@ namespace hearth::detail {
 /// Large ones are watched through their versions.
 struct Buffers {
   Buffers() = default;
-  explicit Buffers(const torch::nn::Module& module);
+  explicit Buffers(const std::vector<const torch::nn::Module*>& modules);
 
   std::vector<at::Tensor> small;
   std::vector<at::Tensor> large;
@@ -57,9 +57,6 @@ class BufferSnapshot {
  public:
   /// Without `copies` it leaves out the large buffers.
   BufferSnapshot(const Buffers& buffers, LargeCopies* copies);
-
-  /// Whether LibTorch has counted a write to any of them.
-  [[nodiscard]] bool saw_writes() const;
 
   void restore() const { put_back({}); }
 

@@ -32,19 +32,19 @@ class Window {
     void undo() const;
     /// Puts back the neighbours' buffers if the one number `flag` is 1.
     void undo_neighbours_if(const at::Tensor& flag) const;
-    /// Whether the call wrote to those.
-    [[nodiscard]] bool touched_neighbours() const;
+    [[nodiscard]] bool has_neighbours() const { return !neighbours_.empty(); }
 
    private:
     struct Neighbour {
       const Window* window;
-      int64_t calls;  ///< If it has had another since, its buffers are its own affair.
+      int64_t last_call;  ///< If it has had another since, its buffers are its own affair.
       BufferSnapshot before;
     };
 
-    [[nodiscard]] std::vector<const BufferSnapshot*> touched() const;
+    [[nodiscard]] std::vector<const BufferSnapshot*> idle_neighbours() const;
 
     Window& window_;
+    Window* outer_;  ///< The window whose call this one is nested in, or null.
     std::optional<BufferSnapshot> own_;
     std::vector<Neighbour> neighbours_;
   };
@@ -59,6 +59,8 @@ class Window {
 
   /// While a graph is recorded, no flag may be read on the host, not even on the CPU.
   bool recording = false;
+  /// In a rehearsal, each call leaves all its neighbours' gradients and buffers as they were.
+  bool rehearsing = false;
 
   /// Changes whenever a window is destroyed, after which a recorded step may not read its buffers.
   static int64_t departures();
@@ -75,7 +77,7 @@ class Window {
   std::vector<at::Tensor> held_;
   Buffers buffers_;
   std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> aside_;  // weight and gradient
-  int64_t calls_ = 0;
+  int64_t last_call_ = 0;  // in a count of all windows' calls
   bool open_ = false;
 
   LargeCopies large_copies_;

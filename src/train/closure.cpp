@@ -21,9 +21,11 @@ struct Overflow : std::exception {};
 
 class StepUndo {
  public:
-  explicit StepUndo(optim::Optimizer& optimizer) : optimizer_(optimizer) {
-    for (const at::Tensor& weight : held_by(optimizer))
-      weights_.emplace_back(weight, weight.detach().clone());
+  StepUndo(optim::Optimizer& optimizer, bool on_host) : optimizer_(optimizer) {
+    for (const at::Tensor& weight : held_by(optimizer)) {
+      const c10::Device device = on_host ? at::kCPU : weight.device();
+      weights_.push_back({weight, weight.detach().to(device, false, /*copy=*/true), weight.grad()});
+    }
     for (const auto& [key, state] : optimizer.state()) {
       auto& copy = states_[key] = state->clone();
       // That shares the tensors. LBFGS replaces all of them but this one.
@@ -35,13 +37,13 @@ class StepUndo {
 
   void apply() {
     const at::NoGradGuard no_grad;
-    for (const auto& [weight, before] : weights_) weight.copy_(before);
+    for (const auto& [weight, before, grad] : weights_) weight.copy_(before).mutable_grad() = grad;
     optimizer_.state() = std::move(states_);
   }
 
  private:
   optim::Optimizer& optimizer_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> weights_;
+  std::vector<std::array<at::Tensor, 3>> weights_;  // each with its old values and its gradient
   std::remove_reference_t<decltype(optimizer_.state())> states_;
 };
 
@@ -54,9 +56,31 @@ int64_t count_writes(const std::vector<at::Tensor>& weights) {
   return writes;
 }
 
+bool asks_for_closure(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  const std::string_view message = own != nullptr ? own->what_without_backtrace() : error.what();
+  return dynamic_cast<const std::bad_function_call*>(&error) != nullptr ||
+         message.find("closure") != std::string_view::npos ||
+         message.find("Closure") != std::string_view::npos;
+}
+
+/// Returns false, with nothing changed, if the optimizer asks for a closure.
+bool step_without_closure(optim::Optimizer& optimizer) {
+  StepUndo undo(optimizer, /*on_host=*/true);
+  try {
+    step_unless({}, optimizer);
+    return true;
+  } catch (const std::exception& error) {
+    undo.apply();
+    if (asks_for_closure(error)) return false;
+    throw;
+  }
+}
+
 }  // namespace
 
-bool may_use_closure(optim::Optimizer& optimizer) {
+bool ClosureStep::may_need_closure(optim::Optimizer& optimizer) const {
+  if (needs_closure_) return *needs_closure_;
   const std::type_info& type = typeid(optimizer);
   return as_device_optimizer(optimizer) == nullptr && type != typeid(optim::SGD) &&
          type != typeid(optim::Adam) && type != typeid(optim::AdamW) &&
@@ -69,29 +93,27 @@ bool is_lbfgs(const optim::Optimizer& optimizer) {
 
 bool ClosureStep::run(optim::Optimizer& optimizer, const std::function<at::Tensor()>& present,
                       const std::function<std::optional<at::Tensor>()>& evaluate) {
-  std::optional<StepUndo> undo;
-  if (evaluates_ || is_lbfgs(optimizer)) undo.emplace(optimizer);
+  if (!needs_closure_) needs_closure_ = is_lbfgs(optimizer) || !step_without_closure(optimizer);
+  if (!*needs_closure_) return true;
+  StepUndo undo(optimizer, /*on_host=*/false);
   const std::vector<at::Tensor> weights = held_by(optimizer);
   const int64_t writes = count_writes(weights);
   bool first = true;
   const auto closure = [&] {
     if (std::exchange(first, false) && count_writes(weights) == writes) return present();
-    evaluates_ = true;
     at::autocast::clear_cache();
     const std::optional<at::Tensor> loss = evaluate();
     if (loss) return *loss;
-    TORCH_CHECK(undo, "TrainStep: the gradients held Inf or NaN when the optimizer's first step ",
-                "evaluated the loss again, and it may have moved the weights by then");
     throw Overflow();
   };
   try {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     optimizer.step(closure);
   } catch (const Overflow&) {
-    if (undo) undo->apply();
+    undo.apply();
     return false;
   } catch (...) {
-    if (undo) undo->apply();
+    undo.apply();
     throw;
   }
   at::autocast::clear_cache();

@@ -12,23 +12,25 @@ class Optimizer;
 
 namespace hearth::detail {
 
-/// False for LibTorch's and Hearth's first-order optimizers.
-bool may_use_closure(torch::optim::Optimizer& optimizer);
-
 /// Whether the optimizer is known to evaluate the loss several times in a step.
 bool is_lbfgs(const torch::optim::Optimizer& optimizer);
 
 class ClosureStep {
  public:
+  /// False for LibTorch's and Hearth's first-order optimizers, and any that has stepped without
+  /// one.
+  [[nodiscard]] bool may_need_closure(torch::optim::Optimizer& optimizer) const;
+
   /// The gradients of `present()` are in place. `evaluate()` makes them anew for the present
   /// weights, and gives no loss if they hold Inf or NaN. Then, or if it throws, the weights and the
   /// optimizer's state are put back. Returns whether the step was taken.
+  ///
+  /// An optimizer of an unknown class is first tried without a closure, and gets one if it asks.
   bool run(torch::optim::Optimizer& optimizer, const std::function<at::Tensor()>& present,
            const std::function<std::optional<at::Tensor>()>& evaluate);
 
  private:
-  /// Only an optimizer that was seen to evaluate pays for the copy that undoes a step.
-  bool evaluates_ = false;
+  std::optional<bool> needs_closure_;
 };
 
 }  // namespace hearth::detail

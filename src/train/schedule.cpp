@@ -87,9 +87,10 @@ at::Tensor Schedule::share_at(const at::Tensor& step) const {
 double Schedule::operator()(int64_t step) const {
   if (is_built_in()) return share_at(at::scalar_tensor(step, at::kDouble)).item<double>();
   const double share = on_host_(step);
-  TORCH_CHECK(share >= 0 && std::isfinite(share), "Schedule: the function gives ", share,
+  constexpr double kRounding = 1e-9;
+  TORCH_CHECK(share >= -kRounding && std::isfinite(share), "Schedule: the function gives ", share,
               " for step ", step, "; expected a share of the peak, from 0 up");
-  return share;
+  return std::max(share, 0.0);
 }
 
 }  // namespace hearth

@@ -73,6 +73,11 @@ std::vector<double> Scheduler::peaks() const {
   return all;
 }
 
+void Scheduler::prepare() {
+  if (peaks_.size() < optimizer_.param_groups().size()) update();
+  if (!schedule_.is_built_in()) (void)schedule_(position() + 1);
+}
+
 void Scheduler::step(const at::Tensor& overflow) {
   steps_.add_(1);
   if (overflow.defined()) steps_.sub_(overflow.to(steps_));

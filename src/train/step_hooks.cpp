@@ -24,12 +24,14 @@ void TrainStep::rehearse(const std::function<void()>& trial) {
           drop_gradients();
           window_->close({});
           window_->release();
+          window_->rehearsing = false;
           wrapper_ = wrapper;
           options_.accumulation_steps = calls;
           gradient_hooks_ = gradient_hooks;
           step_hooks_ = step_hooks;
           skipped_.set_length(skipped);
         });
+    window_->rehearsing = true;
     trial();
   });
 }

@@ -24,6 +24,16 @@ bool trains_any(const std::vector<at::Tensor>& held, const std::vector<at::Tenso
          detail::outside_of(weights, held).size() < held.size();
 }
 
+std::vector<double> rates_of(const torch::optim::Optimizer& optimizer) {
+  std::vector<double> rates;
+  try {
+    for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
+  } catch (const c10::Error&) {  // Options of the user's own class need not have a rate.
+    return {};
+  }
+  return rates;
+}
+
 /// Runs `work`, and `undo` if that throws. A failure of `undo` must not hide the first one.
 template <class Work, class Undo>
 auto or_else(const Work& work, const Undo& undo) {
@@ -49,6 +59,7 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
       optimizer_(optimizer),
       options_(options),
       scaler_(scaler_options(options.scaler, hardware)),
+      first_rates_(rates_of(optimizer)),
       closure_step_(std::make_unique<detail::ClosureStep>()) {
   set_accumulation_steps(options.accumulation_steps);
   TORCH_CHECK(options.clip_norm >= 0, "TrainStep: clip_norm is ", options.clip_norm,
@@ -72,7 +83,7 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
   if (options.schedule) scheduler_ = std::make_unique<WarmupCosine>(optimizer, *options.schedule);
   if (options.lr_schedule)
     scheduler_ = std::make_unique<Scheduler>(optimizer, *options.lr_schedule);
-  window_ = std::make_unique<detail::Window>(held, detail::Buffers(model));
+  window_ = std::make_unique<detail::Window>(held, detail::Buffers(with_buffers_));
 }
 
 TrainStep::TrainStep(HardwareManager& hardware, detail::Replicas& model,
@@ -124,7 +135,7 @@ StepResult TrainStep::train(const LossFunction& compute_loss, double weight) {
 }
 
 StepResult TrainStep::accumulate(const LossFunction& compute_loss, double weight) {
-  detail::Window::Call call(*window_, detail::held_by(optimizer_), detail::Buffers(model_));
+  detail::Window::Call call(*window_, detail::held_by(optimizer_), detail::Buffers(with_buffers_));
   if (calls_ == 0) drop_gradients();  // Those from before are no part of this window.
   const bool last = calls_ + 1 == options_.accumulation_steps;
   const auto totals = last ? start_totals({weight_ + weight, true}) : nullptr;
@@ -158,9 +169,11 @@ StepResult TrainStep::accumulate(const LossFunction& compute_loss, double weight
         window_->abandon();
       });
   if (loss.defined()) result.loss = loss.detach();
-  if (call.touched_neighbours()) {
+  if (call.has_neighbours()) {
     // Their windows are not this one, so each call is judged alone.
-    if (result.overflow.defined()) {
+    if (window_->rehearsing) {
+      call.undo_neighbours_if(at::ones({}, at::kFloat));
+    } else if (result.overflow.defined()) {
       call.undo_neighbours_if(result.overflow);
     } else if (!last && checks_gradients()) {
       call.undo_neighbours_if(result.loss.isfinite().logical_not().to(at::kFloat));
@@ -178,7 +191,7 @@ StepResult TrainStep::flush() {
     if (calls_ == 0 && totals.mean_weight == 0 && !more) break;
     {
       const detail::Window::Call call(*window_, detail::held_by(optimizer_),
-                                      detail::Buffers(model_));
+                                      detail::Buffers(with_buffers_));
       if (calls_ == 0) drop_gradients();
       result = or_else([&] { return end_window({}, 0, totals); }, [&] { window_->abandon(); });
       window_->close(result.overflow);
@@ -190,7 +203,8 @@ StepResult TrainStep::flush() {
 }
 
 void TrainStep::discard_window() {
-  const detail::Window::Call call(*window_, detail::held_by(optimizer_), detail::Buffers(model_));
+  const detail::Window::Call call(*window_, detail::held_by(optimizer_),
+                                  detail::Buffers(with_buffers_));
   drop_gradients();
   window_->abandon();
 }
@@ -232,7 +246,8 @@ StepResult TrainStep::end_window(LastCall last, double weight, Totals totals) {
   last.share = weight / total;
   StepResult result{.window_ended = true};
   finish_gradients(last, result, /*with_hooks=*/true);
-  if (detail::may_use_closure(optimizer_)) {
+  if (scheduler_) scheduler_->prepare();
+  if (closure_step_->may_need_closure(optimizer_)) {
     step_with_closure(last, result);
   } else {
     detail::step_unless(result.overflow, optimizer_);
@@ -255,7 +270,7 @@ void TrainStep::finish_gradients(const LastCall& last, StepResult& result, bool 
   scaler_.unscale(optimizer_);
   if (with_hooks) gradient_hooks_(last.loss);
   const detail::Gradients gradients(optimizer_);
-  if (options_.clip_norm > 0) result.grad_norm = gradients.clip(options_.clip_norm);
+  if (options_.clip_norm > 0) result.grad_norm = gradients.norm();
   if (scaler_.is_enabled()) {
     result.overflow = scaler_.overflow(optimizer_);
   } else if (checks_gradients()) {
@@ -263,6 +278,22 @@ void TrainStep::finish_gradients(const LastCall& last, StepResult& result, bool 
     result.overflow = result.grad_norm.defined()
                           ? result.grad_norm.isfinite().logical_not().to(floats)
                           : gradients.multiply_and_check(at::ones({}, floats));
+  }
+  agree_on_checks(result);
+  if (options_.clip_norm > 0) gradients.clip(result.grad_norm, options_.clip_norm);
+}
+
+/// A tensor that is not averaged makes the ranks' norms and overflows differ. The largest decides.
+void TrainStep::agree_on_checks(const StepResult& result) const {
+  const detail::Replicas* others = replicas();
+  if (others == nullptr || !others->has_local_tensors()) return;
+  detail::Ranks& all = others->ranks();
+  for (const at::Tensor& number : {result.grad_norm, result.overflow}) {
+    if (!number.defined()) continue;
+    const at::Tensor of_each = at::zeros({all.world_size()}, at::kDouble);
+    of_each[all.rank()] = number.item<double>();
+    all.start_sum(of_each)();
+    number.fill_(of_each.max().item<double>());
   }
 }
 

@@ -97,6 +97,25 @@ TEST_F(WithBuffer, ASparseOneIsPutBack) {
   EXPECT_TRUE(close(buffer.to_dense(), at::eye(3), 0));
 }
 
+TEST_F(WithBuffer, UnusualOnesArePutBackOrLeftAlone) {
+  static constexpr std::array kMean{1.F, 2.F, 3.F};
+  model.register_buffer("read_only", at::from_blob(const_cast<float*>(kMean.data()), {3}));
+  model.register_buffer("conjugate", at::ones({2}, at::kComplexFloat).conj());
+  const Tensor empty = model.register_buffer("empty", at::empty({0}));
+  const Tensor rows = model.register_buffer("rows", at::eye(3).to_sparse_csr());
+  torch::nn::BatchNorm1d in_the_loss(2);
+  step.protect_buffers(*in_the_loss);
+  const auto change = [&] {
+    empty.set_data(at::full({2}, NAN));
+    rows.mul_(2);
+    in_the_loss(at::full({2, 2}, NAN));
+  };
+  EXPECT_TRUE(train(change, NAN));
+  EXPECT_EQ(empty.numel(), 0);
+  EXPECT_TRUE(close(rows.to_dense(), at::eye(3), 0));
+  EXPECT_TRUE(close(in_the_loss->running_mean, at::zeros({2}), 0));
+}
+
 TEST_F(WithBuffer, ConstantOnesCostNoCopyAndNoWaitAndKeepTheirVersions) {
   const Tensor small = model.register_buffer("small", at::zeros({10}));
   model.register_buffer("large", at::zeros({1 << 20}));
@@ -158,6 +177,24 @@ TEST(NoTrace, OfOneStepsLossInAnothersWindow) {
   EXPECT_FLOAT_EQ(critic.value(), 0.9);
 }
 
+TEST(NoTrace, WhereOneStepIsCalledWithinAnother) {
+  HardwareManager hw({.device = "cpu", .precision = Precision::FP32});
+  OneWeight generator;
+  OneWeight critic;
+  torch::optim::SGD generator_optimizer(generator.parameters(), 0.1);
+  torch::optim::SGD critic_optimizer(critic.parameters(), 0.1);
+  TrainStep generator_step(hw, generator, generator_optimizer, {.accumulation_steps = 2});
+  TrainStep critic_step(hw, critic, critic_optimizer, {.accumulation_steps = 2});
+  for (int call = 0; call < 2; ++call) {
+    generator_step([&] {
+      critic_step([&] { return (critic.w + 10 * generator.w).sum(); });
+      return (generator.w + 10 * critic.w).sum();
+    });
+  }
+  EXPECT_FLOAT_EQ(generator.value(), 0.9);
+  EXPECT_FLOAT_EQ(critic.value(), 0.9);
+}
+
 TEST(NoTrace, WhereTwoWindowsHoldTheSameWeight) {
   HardwareManager hw({.device = "cpu", .precision = Precision::FP32});
   OneWeight model;
@@ -182,6 +219,10 @@ TEST(NoTrace, InTheBuffersOfAnotherStepsModel) {
   const Tensor before = critic.weights();
   for (int call = 0; call < 2; ++call) step([&] { return poisoned(critic.model) * generator.w; });
   EXPECT_TRUE(close(critic.weights(), before, 0));
+  critic.optimizer.zero_grad();
+  step.rehearse([&] { step([&] { return critic.loss() * generator.w; }); });
+  EXPECT_TRUE(close(critic.weights(), before, 0));
+  EXPECT_FALSE(critic.model.linear->weight.grad().defined());
   step([&] { return critic.loss() * generator.w; });
   EXPECT_EQ(critic.model.norm->num_batches_tracked.item<int64_t>(), 1);
 }

@@ -1,5 +1,6 @@
 // TrainStep with tied weights, any schedule, hooks, and optimizers that need a closure.
 #include <hearth/train/fused_adam.hpp>
+#include <hearth/train/training_state.hpp>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/optim/sgd.h>
@@ -48,6 +49,20 @@ TEST_F(AnyOptimizer, WarnsOfHalfPrecisionWeightsWithoutAMasterCopy) {
   EXPECT_THAT(warnings.text, HasSubstr("FusedAdam"));
 }
 
+TEST_F(AnyOptimizer, AStrictResumeNamesWhatIsFrozenOrInAnotherOrder) {
+  const TempFolder folder;
+  const Tensor v = model.register_parameter("v", at::ones({1}));
+  optim::Adam saved(std::vector{model.w, v}, 0.1);
+  TrainStep saved_step(hw, model, saved);
+  descend(saved_step);
+  TrainingState(saved_step).save(folder.path() / "run");
+  v.requires_grad_(false);
+  optim::Adam other(std::vector{v, model.w}, 0.2);
+  TrainStep step(hw, model, other);
+  EXPECT_THAT(error_of([&] { TrainingState(step).load(folder.path() / "run", {.strict = true}); }),
+              ::testing::AllOf(HasSubstr("frozen weights"), HasSubstr("[v, w]"), HasSubstr("0.2")));
+}
+
 TEST(Schedule, HasTheUsualShapes) {
   const auto shares = [](const Schedule& schedule) {
     Tensor all = at::empty({8}, at::kDouble);
@@ -82,6 +97,18 @@ TEST_F(AnyOptimizer, FollowsAFunctionAndStaysOnASkippedStep) {
   EXPECT_ERROR(
       TrainStep(hw, model, plain, {.schedule = {{0, 1}}, .lr_schedule = Schedule::constant()}),
       "both");
+}
+
+TEST_F(AnyOptimizer, AScheduleTakesInANewGroupAndThrowsBeforeTheStep) {
+  optim::SGD optimizer(model.parameters(), 0.1);
+  TrainStep step(hw, model, optimizer, {.lr_schedule = [](int64_t s) { return s < 2 ? 0.5 : -1; }});
+  const Tensor added = at::ones({1}).requires_grad_();
+  optimizer.add_param_group(std::vector{added});
+  const auto loss = [&] { return (model.w + added).sum(); };
+  step(loss);
+  EXPECT_ERROR(step(loss), "gives -1 for step 2");
+  EXPECT_FLOAT_EQ(model.value(), 0.95);
+  EXPECT_FLOAT_EQ(added.item<float>(), 0.95);
 }
 
 TEST_F(AnyOptimizer, FollowsLibTorchsScheduler) {
@@ -151,7 +178,7 @@ struct LooksAhead : optim::SGD {
   }
 };
 
-TEST_F(AnyOptimizer, AClosureEvaluatesOnlyWhereTheWeightsHaveMoved) {
+TEST_F(AnyOptimizer, OnlyAnOptimizerThatAsksGetsAClosure) {
   int calls = 0;
   const auto loss = [&] { return ++calls, model.w.square().sum() / 2; };
   LooksAhead ahead(model.parameters(), 0.1);
@@ -160,6 +187,10 @@ TEST_F(AnyOptimizer, AClosureEvaluatesOnlyWhereTheWeightsHaveMoved) {
   EXPECT_EQ(calls, 2);
   struct Derived : optim::SGD {
     using SGD::SGD;
+    Tensor step(LossClosure closure) override {
+      TORCH_CHECK(!closure, "this optimizer takes no closure");
+      return SGD::step();
+    }
   } plain(model.parameters(), 0.5);
   TrainStep(hw, model, plain)(loss);
   EXPECT_NEAR(model.value(), 0.4, 1e-6);

@@ -86,6 +86,10 @@ class HEARTH_API Scheduler {
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
+  /// `TrainStep` calls this before the optimizer's step. It takes in new parameter groups, and
+  /// throws now if `step` would.
+  void prepare();
+
   /// Call it after the optimizer's step. It stays where it is if `overflow`, one number as in
   /// `StepOutcome`, is 1.
   void step(const at::Tensor& overflow = {});

@@ -91,6 +91,10 @@ class HEARTH_API TrainStep {
   /// Drops the gradients of the open window, and puts back the buffers as they were before it.
   void discard_window();
 
+  /// Undoes skipped and failed steps in this module's buffers too, such as a loss's. It must
+  /// outlive this.
+  void protect_buffers(const torch::nn::Module& module) { with_buffers_.push_back(&module); }
+
   /// Steps one of LibTorch's schedulers after each step that is not skipped. It must outlive this.
   /// Call it before you make a `TrainingState`, which then saves the scheduler too.
   void set_lr_scheduler(torch::optim::LRScheduler& scheduler);
@@ -130,6 +134,8 @@ class HEARTH_API TrainStep {
   [[nodiscard]] WarmupCosine& schedule();
   /// Of `schedule` or `lr_schedule`, or null.
   [[nodiscard]] Scheduler* scheduler() const { return scheduler_.get(); }
+  /// Each group's learning rate when this was made. Empty if the options hold none.
+  [[nodiscard]] const std::vector<double>& first_rates() const { return first_rates_; }
   /// From `set_lr_scheduler`, or null.
   [[nodiscard]] torch::optim::LRScheduler* lr_scheduler() const { return lr_scheduler_; }
   /// The `ProcessGroup` that the step averages over, or null.
@@ -161,15 +167,18 @@ class HEARTH_API TrainStep {
   [[nodiscard]] bool checks_gradients() const;
   StepResult end_window(LastCall last, double weight, Totals totals);
   void finish_gradients(const LastCall& last, StepResult& result, bool with_hooks);
+  void agree_on_checks(const StepResult& result) const;
   void step_with_closure(const LastCall& last, StepResult& result);
   void drop_gradients();
 
   HardwareManager& hardware_;
   torch::nn::Module& model_;
   torch::optim::Optimizer& optimizer_;
+  std::vector<const torch::nn::Module*> with_buffers_{&model_};
   detail::Replicas* wrapper_ = nullptr;  // the one that the constructor was given
   TrainStepOptions options_;
   GradScaler scaler_;
+  std::vector<double> first_rates_;
   std::unique_ptr<Scheduler> scheduler_;
   torch::optim::LRScheduler* lr_scheduler_ = nullptr;
   std::unique_ptr<detail::Window> window_;
