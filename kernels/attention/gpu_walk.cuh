@@ -65,10 +65,12 @@ class Walk {
   /// What the other list has for the block of `visit`, which is the latest or the one before. It is
   /// looked up again, so that steps which do not ask pay nothing.
   [[nodiscard]] HEARTH_DEVICE int other_pattern(const Visit& visit) const {
+    // The step that ends the walk moves a list past its end.
+    const int passed = min(ranges_[Lists - 1].begin, ranges_[Lists - 1].end);
     int pattern = kUnlisted;
     HEARTH_UNROLL
     for (int back = 1; back <= 2; ++back) {
-      const int entry = ranges_[Lists - 1].begin - back;
+      const int entry = passed - back;
       if (entry >= other_start_ && load_uniform(lists_.blocks + entry) == visit.first / kBlock)
         pattern = load_uniform(lists_.patterns + entry);
     }
