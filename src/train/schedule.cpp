@@ -26,7 +26,7 @@ at::Tensor progress(const at::Tensor& step, int64_t first, int64_t last) {
 }  // namespace
 
 Schedule::Schedule(std::string description, int64_t warmup_steps, Formula decay)
-    : description_(c10::str(std::move(description), ", warmup_steps ", warmup_steps)),
+    : description_(std::move(description) + ", warmup_steps " + std::to_string(warmup_steps)),
       warmup_steps_(warmup_steps),
       decay_(std::move(decay)) {
   TORCH_CHECK(warmup_steps >= 0, "Schedule: warmup_steps is ", warmup_steps,
