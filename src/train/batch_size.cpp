@@ -6,6 +6,7 @@
 
 #include "runtime/memory.hpp"
 #include "train/rehearsal.hpp"
+#include "train/state_part.hpp"
 
 namespace hearth {
 namespace {
@@ -183,8 +184,7 @@ BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
 bool is_out_of_memory(const std::exception& error) {
   if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) return true;
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return true;
-  const auto* own = dynamic_cast<const c10::Error*>(&error);
-  const std::string_view message = own != nullptr ? own->what_without_backtrace() : error.what();
+  const std::string message = detail::message_of(error);
   constexpr std::array kSigns{
       "CUDA out of memory",
       "HIP out of memory",

@@ -10,6 +10,7 @@
 #include <torch/optim/sgd.h>
 
 #include "runtime/trained.hpp"
+#include "train/state_part.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -57,8 +58,7 @@ int64_t count_writes(const std::vector<at::Tensor>& weights) {
 }
 
 bool asks_for_closure(const std::exception& error) {
-  const auto* own = dynamic_cast<const c10::Error*>(&error);
-  const std::string_view message = own != nullptr ? own->what_without_backtrace() : error.what();
+  const std::string message = message_of(error);
   return dynamic_cast<const std::bad_function_call*>(&error) != nullptr ||
          message.find("closure") != std::string_view::npos ||
          message.find("Closure") != std::string_view::npos;
