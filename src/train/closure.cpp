@@ -20,32 +20,46 @@ namespace optim = torch::optim;
 /// Carries an overflow out through the optimizer's step.
 struct Overflow : std::exception {};
 
+using States = std::remove_reference_t<decltype(std::declval<optim::Optimizer&>().state())>;
+
+/// No value where a state of the user's own class does not implement `clone`.
+std::optional<States> copy_states(const optim::Optimizer& optimizer) {
+  States copies;
+  for (const auto& [key, state] : optimizer.state()) {
+    auto& copy = copies[key];
+    try {
+      if (state) copy = state->clone();
+    } catch (const c10::Error&) {
+      return std::nullopt;
+    }
+    // That shares the tensors. LBFGS replaces all of them but this one.
+    auto* lbfgs = dynamic_cast<optim::LBFGSParamState*>(copy.get());
+    if (lbfgs != nullptr && lbfgs->prev_flat_grad().defined())
+      lbfgs->prev_flat_grad(lbfgs->prev_flat_grad().clone());
+  }
+  return copies;
+}
+
 class StepUndo {
  public:
-  StepUndo(optim::Optimizer& optimizer, bool on_host) : optimizer_(optimizer) {
+  StepUndo(optim::Optimizer& optimizer, bool on_host)
+      : optimizer_(optimizer), states_(copy_states(optimizer)) {
     for (const at::Tensor& weight : held_by(optimizer)) {
       const c10::Device device = on_host ? at::kCPU : weight.device();
       weights_.push_back({weight, weight.detach().to(device, false, /*copy=*/true), weight.grad()});
-    }
-    for (const auto& [key, state] : optimizer.state()) {
-      auto& copy = states_[key] = state->clone();
-      // That shares the tensors. LBFGS replaces all of them but this one.
-      auto* lbfgs = dynamic_cast<optim::LBFGSParamState*>(copy.get());
-      if (lbfgs != nullptr && lbfgs->prev_flat_grad().defined())
-        lbfgs->prev_flat_grad(lbfgs->prev_flat_grad().clone());
     }
   }
 
   void apply() {
     const at::NoGradGuard no_grad;
     for (const auto& [weight, before, grad] : weights_) weight.copy_(before).mutable_grad() = grad;
-    optimizer_.state() = std::move(states_);
+    if (states_) optimizer_.state() = std::move(*states_);
   }
 
  private:
   optim::Optimizer& optimizer_;
   std::vector<std::array<at::Tensor, 3>> weights_;  // each with its old values and its gradient
-  std::remove_reference_t<decltype(optimizer_.state())> states_;
+  std::optional<States> states_;
 };
 
 /// Changes when a weight or a gradient is written, or a gradient is dropped.

@@ -197,6 +197,16 @@ TEST_F(AnyOptimizer, OnlyAnOptimizerThatAsksGetsAClosure) {
   EXPECT_EQ(calls, 3);
 }
 
+TEST_F(AnyOptimizer, TakesAStateThatCannotBeCloned) {
+  struct Own : optim::SGD {
+    using SGD::SGD;
+  } optimizer(model.parameters(), 0.1);
+  optimizer.state()[model.w.unsafeGetTensorImpl()] = std::make_unique<optim::OptimizerParamState>();
+  TrainStep step(hw, model, optimizer);
+  descend(step);
+  EXPECT_FLOAT_EQ(model.value(), 0.9);
+}
+
 TEST_F(AnyOptimizer, HooksSeeEachWindowWhileTheyLive) {
   optim::SGD optimizer(model.parameters(), 0.1);
   TrainStep step(hw, model, optimizer, {.clip_norm = 1, .accumulation_steps = 2});
