@@ -11,9 +11,11 @@ dependencies:
   - ninja=1.13
   - ccache=4.14
   - libhwloc=2.15
+  - fmt=12.1
   - spdlog=1.17
   - nlohmann_json=3.12
   - cli11=2.7
+  - zlib=1.3
   - zstd=1.5
   - safetensors=0.7
   - matplotlib-base=3.11
@@ -26,3 +28,6 @@ dependencies:
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11
+  - pip
+  - pip: # conda-forge's TensorBoard needs an older protobuf than its PyTorch.
+      - tensorboard~=2.20

@@ -19,7 +19,9 @@ dependencies:
   - ninja=1.13
   - ccache=4.14
   - libhwloc
+  - fmt
   - spdlog
   - nlohmann_json
   - cli11
+  - zlib
   - zstd
