@@ -53,7 +53,7 @@ template <class A>
 
 template <class T>
 class BackwardWorker {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
 
  public:
   BackwardWorker(const attention::Problem& p, const attention::Backward& b, A* scratch)
@@ -189,7 +189,7 @@ void attention_backward(const attention::Problem& p, const attention::Backward& 
   const int64_t key_heads = p.batch * p.key_heads;
   const int64_t share = backward_scratch_per_thread(p);
   const auto worker = [&](int thread) {
-    return BackwardWorker<T>(p, b, static_cast<Sum<T>*>(b.scratch) + thread * share);
+    return BackwardWorker<T>(p, b, static_cast<Accumulator<T>*>(b.scratch) + thread * share);
   };
   if (takes_one_pass(p)) {
     parallel_tasks(key_heads, [&](int64_t n, int thread) {

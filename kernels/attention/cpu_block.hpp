@@ -118,7 +118,7 @@ struct QueryBlock {
   uint32_t row_keys[kBlock];
 };
 
-/// A block of keys and their values, as dense rows of the sum type.
+/// A block of keys and their values, as dense rows of the accumulator type.
 template <class A>
 struct KeyBlock {
   /// Copies the rows to `buffer`, unless they are fit to use where they are.
@@ -175,8 +175,8 @@ struct KeyBlock {
 /// to `columns` [padded width][kBlock].
 template <class T>
 [[gnu::noinline]] void load_query_rows(const attention::Problem& p, const attention::View& view,
-                                       const QueryBlock& q, Sum<T> scale, Sum<T>* rows,
-                                       Sum<T>* columns) {
+                                       const QueryBlock& q, Accumulator<T> scale,
+                                       Accumulator<T>* rows, Accumulator<T>* columns) {
   const int64_t stride = padded_width(p);
   const int padded = round_up(q.count, kStrip);
   if (padded != q.count || stride != p.width) fill_zeros(rows, padded * stride);
@@ -187,8 +187,8 @@ template <class T>
 /// The reverse: writes `columns` to a block's rows of `view`, through `rows`.
 template <class T>
 [[gnu::noinline]] void store_query_rows(const attention::Problem& p, const attention::View& view,
-                                        const QueryBlock& q, Sum<T> scale, Sum<T>* rows,
-                                        const Sum<T>* columns) {
+                                        const QueryBlock& q, Accumulator<T> scale,
+                                        Accumulator<T>* rows, const Accumulator<T>* columns) {
   const int64_t stride = padded_width(p);
   transpose(columns, kBlock, rows, stride, stride, round_up(q.count, kStrip));
   copy_rows(rows, stride, view.row<T>(q.b, q.h, q.first), view.row_stride, q.count, p.width, scale);
@@ -247,14 +247,14 @@ HEARTH_INLINE void add_bias(const attention::Problem& p, const QueryBlock& q, co
 }
 
 /// Adds the bias to the products of a block. Entries that the mask drops become -inf.
-template <class T, class A = Sum<T>>
+template <class T, class A = Accumulator<T>>
 [[gnu::noinline]] void finish_scores(const attention::Problem& p, const QueryBlock& q,
                                      const KeyBlock<A>& k, const BlockShape& shape, A* scores) {
   constexpr int W = kLanes<A>;
   for (const Rectangle& r : shape) {
     if (p.bias.data != nullptr) {
-      std::is_same_v<T, A> || p.bias_has_sum_type ? add_bias<A>(p, q, k, r, scores)
-                                                  : add_bias<T>(p, q, k, r, scores);
+      std::is_same_v<T, A> || p.bias_has_accumulator_type ? add_bias<A>(p, q, k, r, scores)
+                                                          : add_bias<T>(p, q, k, r, scores);
     }
     for (int j = r.top; shape.bits != nullptr && j < r.bottom; ++j) {
       for (int i = r.left; i < r.right; i += W) {

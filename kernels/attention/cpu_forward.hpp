@@ -54,8 +54,8 @@ template <class A>
 
 template <class T, class Layout>
 void attend_block(const attention::Problem& p, const attention::Forward& f, const QueryBlock& q,
-                  Arena<Sum<T>> arena) {
-  using A = Sum<T>;
+                  Arena<Accumulator<T>> arena) {
+  using A = Accumulator<T>;
   constexpr int W = kLanes<A>;
   const int64_t size = padded_width(p) * kBlock;
   A* scores = arena.take(kSquare);
@@ -113,8 +113,8 @@ HEARTH_INLINE void for_each_query_block(const attention::Problem& p, const F& bo
 template <class T>
 void attention_forward(const attention::Problem& p, const attention::Forward& f) {
   for_each_query_block(p, [&](const QueryBlock& q, int thread) {
-    const Arena<Sum<T>> arena{static_cast<Sum<T>*>(f.scratch) +
-                              thread * forward_scratch_per_thread(p)};
+    const Arena<Accumulator<T>> arena{static_cast<Accumulator<T>*>(f.scratch) +
+                                      thread * forward_scratch_per_thread(p)};
     if (WidthInLanes<T>::suits(p, q)) {
       attend_block<T, WidthInLanes<T>>(p, f, q, arena);
     } else {

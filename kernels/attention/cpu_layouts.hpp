@@ -6,7 +6,7 @@
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
 /// The usual layout of a block: queries and totals as [width][query].
-template <class T, class A = Sum<T>>
+template <class T, class A = Accumulator<T>>
 struct QueriesInLanes {
   HEARTH_INLINE void load_queries(A* spare) const {
     load_query_rows<T>(p, p.q, q, static_cast<A>(p.scale), spare, queries);
@@ -42,7 +42,7 @@ struct QueriesInLanes {
 
 /// For a few queries, as in decoding, which would leave most lanes idle: [query][width]. Its dot
 /// products add in another order, so backward takes its scores from here too.
-template <class T, class A = Sum<T>>
+template <class T, class A = Accumulator<T>>
 struct WidthInLanes {
   static constexpr int W = kLanes<A>;
 

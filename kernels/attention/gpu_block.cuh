@@ -214,7 +214,7 @@ struct Tiling {
   HEARTH_DEVICE static void add_bias(Scores& scores, const Problem& p, float scale,
                                      const OwnRows<Packed>& own, const Visit& visit) {
     if (p.bias.data == nullptr) return;
-    if (std::is_same_v<S, float> || p.bias_has_sum_type) {
+    if (std::is_same_v<S, float> || p.bias_has_accumulator_type) {
       add_bias_of<float>(scores, p, scale, own, visit);
     } else {
       add_bias_of<S>(scores, p, scale, own, visit);

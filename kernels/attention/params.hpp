@@ -79,7 +79,7 @@ struct View {
   }
 };
 
-/// Views hold `dtype`, and the untyped arrays its sum type. The bias may hold either.
+/// Views hold `dtype`, and the untyped arrays its accumulator type. The bias may hold either.
 struct Problem {
   Plan plan;
   int64_t batch = 0;
@@ -90,7 +90,7 @@ struct Problem {
   int64_t width = 0;
   DType dtype = DType::Float32;
   bool tf32 = false;  ///< Whether a GPU may round float32 operands to TF32.
-  bool bias_has_sum_type = true;
+  bool bias_has_accumulator_type = true;
   View q;
   View k;
   View v;

@@ -24,15 +24,16 @@ void for_each_row(int64_t rows, int64_t width, const F& body) {
 }
 
 template <class T>
-Sum<T> inverse_rms(const T* x, const ffn::Norm& p) {
-  const Sum<T> squares =
-      sum_over<Sum<T>>(p.width, [&](int64_t c, auto n) { return load<n>(x + c) * load<n>(x + c); });
-  return static_cast<Sum<T>>(1 / __builtin_sqrt(squares / static_cast<double>(p.width) + p.eps));
+Accumulator<T> inverse_rms(const T* x, const ffn::Norm& p) {
+  const Accumulator<T> squares = sum_over<Accumulator<T>>(
+      p.width, [&](int64_t c, auto n) { return load<n>(x + c) * load<n>(x + c); });
+  return static_cast<Accumulator<T>>(
+      1 / __builtin_sqrt(squares / static_cast<double>(p.width) + p.eps));
 }
 
 template <class T>
 void normalize(const ffn::Norm& p) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   const A* weight = static_cast<const A*>(p.weight);
   for_each_row(p.rows, p.width, [&](int64_t row) {
     const T* x = static_cast<const T*>(p.x) + row * p.width;
@@ -54,7 +55,7 @@ void normalize(const ffn::Norm& p) {
 
 template <class T>
 void differentiate_norm(const ffn::Norm& p) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   const A* weight = static_cast<const A*>(p.weight);
   for_each_row<ffn::kNormRows>(p.rows, p.width, [&](int64_t row) {
     const T* x = static_cast<const T*>(p.x) + row * p.width;
@@ -85,7 +86,7 @@ void apply_gate(const ffn::Gate& p) {
     const T* pre = static_cast<const T*>(p.pre) + 2 * row * hidden;
     T* out = static_cast<T*>(p.out) + row * hidden;
     T* grad = Backward ? static_cast<T*>(p.grad_pre) + 2 * row * hidden : nullptr;
-    for_each_vector<Sum<T>>(hidden, [&](int64_t c, auto n) {
+    for_each_vector<Accumulator<T>>(hidden, [&](int64_t c, auto n) {
       const auto gate = ffn::activate<VectorMath>(activation, load<n>(pre + c));
       const auto up = load<n>(pre + hidden + c);
       if constexpr (Backward) {

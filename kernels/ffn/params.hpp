@@ -5,7 +5,8 @@
 //   h   = activation(gate) * up
 // With g the gradient of n:   dx = r * (g * weight - x * r² * mean(g * weight * x))
 //
-// Every array is dense and row-major, and holds `dtype` unless it is marked as the sum type.
+// Every array is dense and row-major, and holds `dtype` unless it is marked as the accumulator
+// type.
 #pragma once
 
 #include "platform/scalar.hpp"
@@ -23,7 +24,7 @@ struct Norm {
   int64_t width = 0;
   double eps = 0;
   const void* x = nullptr;
-  const void* weight = nullptr;  ///< sum type [width]
+  const void* weight = nullptr;  ///< accumulator type [width]
   const void* addend =
       nullptr;          ///< Unless null: added to x first in forward, and to dx in backward.
   void* out = nullptr;  ///< n in forward, and dx in backward.
@@ -31,7 +32,7 @@ struct Norm {
   void* sum = nullptr;  ///< Forward: x + addend.
 
   const void* grad_out = nullptr;  ///< Backward.
-  void* weight_parts = nullptr;    ///< Backward: sum type [ceil(rows / kNormRows), width]
+  void* weight_parts = nullptr;    ///< Backward: accumulator type [ceil(rows / kNormRows), width]
 };
 
 struct Gate {

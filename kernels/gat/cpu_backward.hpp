@@ -12,7 +12,7 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 /// `out[row] = sum of parts[piece]` over each hub's pieces, with `width` values a row.
 template <class T>
 void sum_hub_pieces(const gat::Adjacency& adjacency, const void* parts, void* out, int64_t width) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   constexpr int64_t kTaskHubs = 16;
   parallel_tasks(ceil_div(adjacency.hubs, kTaskHubs), [&](int64_t task, int) {
     const int64_t end = min((task + 1) * kTaskHubs, adjacency.hubs);
@@ -53,12 +53,12 @@ void sum_by_target(const gat::Problem& p, const gat::Backward& b, const void* va
 }
 
 /// The dot product of each of `G` consecutive heads of `a` and `b`.
-template <int G, class T, int W = kLanes<Sum<T>>>
-HEARTH_INLINE Vec<Sum<T>, G> head_dots(const T* a, const T* b, int64_t channels) {
+template <int G, class T, int W = kLanes<Accumulator<T>>>
+HEARTH_INLINE Vec<Accumulator<T>, G> head_dots(const T* a, const T* b, int64_t channels) {
   if constexpr (W > 1) {
     if (channels < W) return head_dots<G, T, (W > 4 ? W / 2 : 1)>(a, b, channels);
   }
-  Vec<Sum<T>, W> products[G] = {};
+  Vec<Accumulator<T>, W> products[G] = {};
   for (int64_t c = 0; c < channels; c += W) {
     const int64_t from = min(c, channels - W);
     for (int h = 0; h < G; ++h) {
@@ -67,7 +67,7 @@ HEARTH_INLINE Vec<Sum<T>, G> head_dots(const T* a, const T* b, int64_t channels)
     }
   }
   constexpr int K = min(G, W);
-  Sum<T> dots[G];
+  Accumulator<T> dots[G];
   for (int h = 0; h < G; h += K) store(dots + h, sum_each<K>(products + h));
   return load<G>(dots);
 }
@@ -75,7 +75,7 @@ HEARTH_INLINE Vec<Sum<T>, G> head_dots(const T* a, const T* b, int64_t channels)
 /// A group's record is [4][group size], at four times its first head.
 template <class T>
 void write_records(const gat::Problem& p, const gat::Backward& b) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   const int64_t heads = p.heads;
   const int64_t task_rows = (1 << 16) / (heads * p.channels) + 1;
   parallel_tasks(ceil_div(p.by_target.rows, task_rows), [&](int64_t task, int) {
@@ -191,7 +191,7 @@ template <class A, int G>
 
 template <class T>
 void gat_backward(const gat::Problem& p, const gat::Backward& b) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   const int64_t width = p.heads * p.channels;
   // grad_score_dst holds the attention's share of delta until the records are written.
   if (b.attention_delta != nullptr) sum_by_target<A>(p, b, b.attention_delta, p.by_target.edge_ids);

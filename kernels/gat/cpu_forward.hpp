@@ -88,7 +88,7 @@ template <class A, int G>
 
 template <class T>
 void merge_target_hub(const gat::Problem& p, const gat::Forward& f, int64_t hub) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   const int64_t heads = p.heads;
   const int64_t row = p.by_target.hub_rows[hub];
   const int64_t first = p.by_target.hub_pieces[hub];
@@ -140,7 +140,7 @@ void write_attention(const gat::Problem& p, const gat::Forward& f) {
 
 template <class T>
 void gat_forward(const gat::Problem& p, const gat::Forward& f) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   for_each_batch(p.by_target, p.edges, p.heads * p.channels, [&](const Batch& batch) {
     for_each_group<A>(p.heads, [&](int64_t head, auto size) {
       constexpr int G = size;

@@ -19,13 +19,13 @@ struct Gather {
   int64_t channels;
   int64_t stride;  ///< heads * channels
   int group;       ///< heads in the group, the stride of the three arrays below
-  const Sum<T>* weights;
-  const Sum<T>* row_scales;  ///< forward: multiplies each row's sum
-  Sum<T>* dots;              ///< backward: receives the dot products
-  const T* features;         ///< the neighbours'
-  const T* own_features;     ///< backward
-  T* out;                    ///< for whole rows
-  Sum<T>* piece_out;         ///< for a piece, else null
+  const Accumulator<T>* weights;
+  const Accumulator<T>* row_scales;  ///< forward: multiplies each row's sum
+  Accumulator<T>* dots;              ///< backward: receives the dot products
+  const T* features;                 ///< the neighbours'
+  const T* own_features;             ///< backward
+  T* out;                            ///< for whole rows
+  Accumulator<T>* piece_out;         ///< for a piece, else null
 };
 
 /// How many edges ahead to prefetch: about 16 kB, which covers the latency of memory.
@@ -46,7 +46,7 @@ HEARTH_INLINE V drop_first(V v, int64_t count) {
 
 template <class T, bool Dots, int W, int Heads, int Vectors>
 [[gnu::noinline]] void gather_pass(const Gather<T>& args, int head, int64_t channel) {
-  using A = Sum<T>;
+  using A = Accumulator<T>;
   using V = Vec<A, W>;
   constexpr int kSlots = Heads * Vectors;
   constexpr int kSlotsPerLine = max<int>(64 / (W * sizeof(T)), 1);
@@ -115,7 +115,7 @@ HEARTH_INLINE void gather_heads(const Gather<T>& g, int64_t channel) {
   }
 }
 
-template <class T, bool Dots, int W = kLanes<Sum<T>>>
+template <class T, bool Dots, int W = kLanes<Accumulator<T>>>
 void gather(const Gather<T>& g) {
   if constexpr (W > 1) {
     if (g.channels < W) return gather<T, Dots, (W > 4 ? W / 2 : 1)>(g);
@@ -150,7 +150,7 @@ HEARTH_INLINE Gather<T> make_gather(const gat::Problem& p, const gat::Adjacency&
   g.features = static_cast<const T*>(features) + column;
   g.out = static_cast<T*>(out) + batch.first_row * g.stride + column;
   if (batch.piece >= 0) {
-    g.piece_out = static_cast<Sum<T>*>(piece_rows) + batch.piece * g.stride + column;
+    g.piece_out = static_cast<Accumulator<T>*>(piece_rows) + batch.piece * g.stride + column;
   }
   return g;
 }

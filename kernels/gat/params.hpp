@@ -47,7 +47,7 @@ HEARTH_INLINE Segment piece_segment(const Adjacency& adjacency, int64_t piece) {
   return {row, begin, min(begin + kPieceEdges, adjacency.offsets[row + 1])};
 }
 
-/// Arrays marked T hold `dtype`; the other untyped ones hold its sum type.
+/// Arrays marked T hold `dtype`; the other untyped ones hold its accumulator type.
 struct Problem {
   Adjacency by_target;
   Adjacency by_source;

@@ -62,9 +62,9 @@ void ArgumentCheck::same_type(const char* name, const Tensor& tensor) const {
               " but ", first_name_, " has type ", dtype_);
 }
 
-void ArgumentCheck::same_or_sum_type(const char* name, const Tensor& tensor) const {
+void ArgumentCheck::same_or_accumulator_type(const char* name, const Tensor& tensor) const {
   placed(name, tensor);
-  if (tensor.scalar_type() != sum_type(dtype_)) same_type(name, tensor);
+  if (tensor.scalar_type() != accumulator_type(dtype_)) same_type(name, tensor);
 }
 
 void ArgumentCheck::rank(const char* name, const Tensor& tensor, int64_t rank,

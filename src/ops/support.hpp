@@ -33,11 +33,11 @@ inline bool holds_data(const Tensor& tensor) {
 }
 
 /// float64 for float64, and float32 for the rest.
-inline at::ScalarType sum_type(at::ScalarType dtype) {
+inline at::ScalarType accumulator_type(at::ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-/// Where a running maximum of this sum type starts.
+/// Where a running maximum of this accumulator type starts.
 inline double lowest_score(at::ScalarType type) {
   return type == at::kDouble ? kernels::kLowest<double> : kernels::kLowest<float>;
 }
@@ -67,8 +67,8 @@ class ArgumentCheck {
   void placed(const char* name, const Tensor& tensor) const;
   /// As `placed`, and its type is the first one's.
   void same_type(const char* name, const Tensor& tensor) const;
-  /// As `placed`, and its type is the first one's or the sum type of that.
-  void same_or_sum_type(const char* name, const Tensor& tensor) const;
+  /// As `placed`, and its type is the first one's or the accumulator type of that.
+  void same_or_accumulator_type(const char* name, const Tensor& tensor) const;
   void rank(const char* name, const Tensor& tensor, int64_t rank, const char* meaning) const;
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected,
              const char* meaning) const;

@@ -10,12 +10,12 @@ HEARTH_INLINE void fill_zeros(A* data, int64_t count) {
   __builtin_memset(data, 0, count * sizeof(A));
 }
 
-/// `to = from * scale`, converting between a storage type and its sum type.
+/// `to = from * scale`, converting between a storage type and its accumulator type.
 template <class From, class To>
 [[gnu::noinline]] void copy_rows(const From* from, int64_t from_stride, To* to, int64_t to_stride,
-                                 int64_t rows, int64_t columns, Sum<From> scale) {
+                                 int64_t rows, int64_t columns, Accumulator<From> scale) {
   for (int64_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
-    for_each_vector<Sum<From>>(
+    for_each_vector<Accumulator<From>>(
         columns, [&](int64_t c, auto width) { store(to + c, load<width>(from + c) * scale); });
   }
 }

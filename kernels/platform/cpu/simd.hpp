@@ -36,7 +36,7 @@ inline constexpr int kVectorRegisters = 16;
 
 /// The type in which elements of `T` are summed.
 template <class T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 /// Lanes in the widest vector of `A`. Float64 serves gradient checks, and stays scalar.
 template <class A>
@@ -149,9 +149,9 @@ HEARTH_INLINE Vec<uint16_t, N> to_half_bits(Vec<float, N> value) {
   return convert<H>((magnitude >= (143U << 23) ? special : finite) | ((bits >> 16) & 0x8000U));
 }
 
-/// Reads `N` elements, at any alignment, as their sum type.
+/// Reads `N` elements, at any alignment, as their accumulator type.
 template <int N, class T>
-HEARTH_INLINE Vec<Sum<T>, N> load(const T* from) {
+HEARTH_INLINE Vec<Accumulator<T>, N> load(const T* from) {
   if constexpr (std::is_same_v<T, Half>) {
     return load_half<N>(from);
   } else if constexpr (std::is_same_v<T, BFloat16>) {

@@ -69,7 +69,7 @@ class Chunks {
     return input == 0 ? -1 : 2;
   }
 
-  /// The chunk's part of each input, in the sum type.
+  /// The chunk's part of each input, in the accumulator type.
   [[nodiscard]] static variable_list parts(const Chunk& chunk, const variable_list& inputs) {
     variable_list parts(inputs.size());
     for (int i = 0; i < std::ssize(inputs); ++i) {
@@ -77,7 +77,7 @@ class Chunks {
       const Tensor rows = query_rows(chunk, i, inputs[i]);
       const int keys = key_dimension(i, rows);
       parts[i] = (keys < 0 ? rows : rows.index_select(keys, chunk.keys))
-                     .to(sum_type(inputs[0].scalar_type()));
+                     .to(accumulator_type(inputs[0].scalar_type()));
     }
     return parts;
   }
@@ -208,8 +208,8 @@ variable_list attention_composite_gradients(const AttentionArguments& a, const T
   for (int i = 0; i < count; ++i) {
     const at::ScalarType type = inputs[i].scalar_type();
     // Where each chunk has rows of its own, nothing is summed.
-    grads[i] = inputs[i].new_zeros(inputs[i].sizes(),
-                                   Chunks::is_by_query(i, inputs[i]) ? type : sum_type(type));
+    grads[i] = inputs[i].new_zeros(
+        inputs[i].sizes(), Chunks::is_by_query(i, inputs[i]) ? type : accumulator_type(type));
   }
   for (int64_t index = 0; index < chunks.size(); ++index) {
     const Chunk chunk = chunks[index];

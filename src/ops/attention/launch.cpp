@@ -91,7 +91,7 @@ class KernelCall {
         k_(rows_.input(a.k)),
         v_(rows_.input(a.v)),
         bias_(kernel_bias(a, path)) {
-    const at::ScalarType sums = sum_type(q_.scalar_type());
+    const at::ScalarType sums = accumulator_type(q_.scalar_type());
     problem_ = {.plan = plan.for_kernel(q_.size(2)),
                 .batch = q_.size(0),
                 .heads = q_.size(1),
@@ -101,7 +101,7 @@ class KernelCall {
                 .width = rows_.width(),
                 .dtype = kernel_type(q_.scalar_type()),
                 .tf32 = allows_tf32(),
-                .bias_has_sum_type = bias_.defined() && bias_.scalar_type() == sums,
+                .bias_has_accumulator_type = bias_.defined() && bias_.scalar_type() == sums,
                 .q = view_of(q_),
                 .k = view_of(k_),
                 .v = view_of(v_),
@@ -220,7 +220,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tenso
   const MaskPlan plan = a.checked_plan();
   const Tensor out = buffer_like(q);
   const Tensor stats = new_buffer({q.sym_size(0), q.sym_size(1), q.sym_size(2), 2},
-                                  q.options().dtype(sum_type(q.scalar_type())));
+                                  q.options().dtype(accumulator_type(q.scalar_type())));
   if (!holds_data(q)) return {out, stats};
   if (is_empty(a)) return {out.zero_(), stats.zero_()};
   const KernelCall call(a, plan, static_cast<Path>(path), /*backward=*/false);
@@ -248,7 +248,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   check.shape("stats", stats, {q.sym_size(0), q.sym_size(1), q.sym_size(2), 2}, "as in forward");
   TORCH_CHECK(!bias_grad || given(bias), check.op(), ": there is no bias to differentiate");
 
-  const auto sums = q.options().dtype(sum_type(q.scalar_type()));
+  const auto sums = q.options().dtype(accumulator_type(q.scalar_type()));
   const std::array grads{buffer_like(q), buffer_like(k), buffer_like(v)};
   const auto no_bias_grad = [&] {
     return bias_grad ? a.bias.new_zeros_symint(a.bias.sym_sizes()) : q.new_zeros({0}, sums);
@@ -264,7 +264,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const KernelCall call(a, plan, static_cast<Path>(path), /*backward=*/true);
   const RowLayout& rows = call.rows();
   const std::array saved{rows.input(grad_out), rows.input(out),
-                         dense(stats, sum_type(q.scalar_type()))};
+                         dense(stats, accumulator_type(q.scalar_type()))};
   const std::array written{rows.output(grads[0]), rows.output(grads[1]), rows.output(grads[2])};
   call.run(kernels::attention::Backward{
       view_of(saved[0]), view_of(saved[1]), read_pointer(saved[2]), view_of(written[0]),

@@ -34,7 +34,7 @@ void AttentionArguments::check_against(c10::SymIntArrayRef planned) const {
               planned, "; expected ", c10::SymIntArrayRef(scores),
               ", where any of the first three may be 1");
   if (bias.defined()) {
-    check.same_or_sum_type("bias", bias);
+    check.same_or_accumulator_type("bias", bias);
     TORCH_CHECK(broadcasts(bias.sym_sizes()), "sparse_attention: bias has shape ", bias.sym_sizes(),
                 "; expected one that broadcasts to ", c10::SymIntArrayRef(scores));
   }

@@ -90,7 +90,7 @@ class Ffn {
         x_(as_rows(a.x)),
         w_gate_up_(as_rows(a.w_gate_up)),
         w_down_(as_rows(a.w_down)),
-        norm_weight_(dense(a.norm_weight, sum_type(x_.scalar_type()))),
+        norm_weight_(dense(a.norm_weight, accumulator_type(x_.scalar_type()))),
         tiles_(x_, w_down_, products_.packs()),
         normalized_(norm_weight_.defined() ? tiles_.buffer(x_.size(1)) : Tensor()),
         hidden_(tiles_.buffer(w_down_.size(1))) {}
@@ -272,8 +272,9 @@ std::vector<Tensor> backward(const Tensor& grad_out, const OptionalTensor& pre, 
     // A GPU makes a weight's gradient in one product, which sums in float32 itself.
     const bool at_once = i <= 2 && is_gpu(x.device());
     if (!wanted.get(i)) continue;
-    grads[i] = new_buffer(shapes.at(i),
-                          x.options().dtype(at_once ? x.scalar_type() : sum_type(x.scalar_type())));
+    grads[i] = new_buffer(
+        shapes.at(i),
+        x.options().dtype(at_once ? x.scalar_type() : accumulator_type(x.scalar_type())));
     if (!has_work(a)) grads[i].zero_();
   }
   if (has_work(a)) {

@@ -39,7 +39,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& x, const OptionalTensor& residu
   const Tensor sum = given(residual) ? new_buffer(x.sym_sizes(), x.options()) : x.new_empty({0});
   if (holds_data(x) && x.numel() > 0) {
     launch_norm({static_cast<Path>(path), x.device()}, as_rows(x),
-                dense(weight, sum_type(x.scalar_type())), eps, out,
+                dense(weight, accumulator_type(x.scalar_type())), eps, out,
                 as_rows(residual.value_or(Tensor())), sum);
   }
   return {out, sum};
@@ -51,7 +51,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_out, const OptionalTensor
                                     int64_t path) {
   check_all(x, grad_out, weight, eps);
   check_all(x, grad_sum, weight, eps);
-  const at::ScalarType sums = sum_type(x.scalar_type());
+  const at::ScalarType sums = accumulator_type(x.scalar_type());
   const Tensor grad_x = new_buffer(x.sym_sizes(), x.options());
   if (!holds_data(x) || x.numel() == 0)
     return {grad_x, x.new_zeros_symint(weight.sym_sizes(), sums)};
@@ -150,13 +150,13 @@ std::tuple<Tensor, Tensor> adding_op(const Tensor& x, const Tensor& residual, co
 void check_norm(const ArgumentCheck& check, const char* name, const Tensor& x, const Tensor& weight,
                 double eps) {
   TORCH_CHECK(x.dim() >= 1, check.op(), ": x has no dimensions; expected [..., channels]");
-  check.same_or_sum_type(name, weight);
+  check.same_or_accumulator_type(name, weight);
   check.shape(name, weight, {x.sym_size(-1)}, "one value per channel of x");
   TORCH_CHECK(eps >= 0, check.op(), ": eps is ", eps, "; expected 0 or more");
 }
 
 Tensor norm_composite(const Tensor& x, const Tensor& weight, double eps) {
-  const Tensor wide = x.to(sum_type(x.scalar_type()));
+  const Tensor wide = x.to(accumulator_type(x.scalar_type()));
   return wide.mul(wide.square().mean(-1, true).add(eps).rsqrt()).mul(weight).to(x.scalar_type());
 }
 

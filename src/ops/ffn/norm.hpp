@@ -1,5 +1,5 @@
 // The norm's parts that the FFN uses too. Matrices are dense [rows, width], and the weight is dense
-// in the sum type.
+// in the accumulator type.
 #pragma once
 
 #include "ops/dispatch.hpp"

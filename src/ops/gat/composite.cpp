@@ -11,7 +11,7 @@ std::tuple<Tensor, Tensor> gat_composite(const GatArguments& arguments, bool wit
   const GraphPlan plan = arguments.checked_plan();
   record_stream(arguments.plan);
   const Tensor& x = arguments.x;
-  const at::ScalarType type = sum_type(x.scalar_type());
+  const at::ScalarType type = accumulator_type(x.scalar_type());
   const Tensor& edge_ids = plan.get(GraphPlan::ByTarget, GraphPlan::EdgeIds);
   const Tensor sources = plan.get(GraphPlan::ByTarget, GraphPlan::Neighbors).to(at::kLong);
   const Tensor targets = plan.get(GraphPlan::BySource, GraphPlan::Neighbors)

@@ -12,7 +12,7 @@ class DenseProblem {
  public:
   DenseProblem(const GatArguments& a, const GraphPlan& plan)
       : x_(dense(a.x, a.x.scalar_type())),
-        score_src_(dense(a.score_src, sum_type(x_.scalar_type()))),
+        score_src_(dense(a.score_src, accumulator_type(x_.scalar_type()))),
         score_dst_(dense(a.score_dst, score_src_.scalar_type())),
         edge_score_(dense(a.edge_score, score_src_.scalar_type())),
         edge_weight_(dense(a.edge_weight, score_src_.scalar_type())),
@@ -70,7 +70,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& x, const Tensor& score_
   const GraphPlan plan = arguments.checked_plan();
   const c10::SymInt targets = score_dst.sym_size(0);
   const c10::SymInt heads = x.sym_size(1);
-  const auto sums = x.options().dtype(sum_type(x.scalar_type()));
+  const auto sums = x.options().dtype(accumulator_type(x.scalar_type()));
   const Tensor out = new_buffer({targets, heads, x.sym_size(2)}, x.options());
   const Tensor attention = new_buffer({with_attention ? plan.edges() : 0, heads}, sums);
   const Tensor stats = new_buffer({targets, 2, heads}, sums);
@@ -110,7 +110,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward(
   const ArgumentCheck check("gat_aggregate's backward", "x", x);
   const c10::SymInt targets = score_dst.sym_size(0);
   const c10::SymInt heads = x.sym_size(1);
-  const at::ScalarType type = sum_type(x.scalar_type());
+  const at::ScalarType type = accumulator_type(x.scalar_type());
   const auto saved = [&](const char* name, const Tensor& tensor, c10::SymIntArrayRef shape,
                          at::ScalarType as) {
     check.placed(name, tensor);

@@ -17,18 +17,18 @@ GraphPlan GatArguments::checked_plan() const {
   const c10::SymInt heads = x.sym_size(1);
   const c10::SymInt sources = graph.rows(GraphPlan::BySource);
   check.shape("x", x, {sources, heads, x.sym_size(2)}, "one row per source node of the graph");
-  check.same_or_sum_type("score_src", score_src);
+  check.same_or_accumulator_type("score_src", score_src);
   check.shape("score_src", score_src, {sources, heads}, "one value per source node and head");
-  check.same_or_sum_type("score_dst", score_dst);
+  check.same_or_accumulator_type("score_dst", score_dst);
   check.shape("score_dst", score_dst, {graph.rows(GraphPlan::ByTarget), heads},
               "one value per target node and head");
   const c10::SymInt edges = graph.edges();
   if (edge_score.defined()) {
-    check.same_or_sum_type("edge_score", edge_score);
+    check.same_or_accumulator_type("edge_score", edge_score);
     check.shape("edge_score", edge_score, {edges, heads}, "one value per edge and head");
   }
   if (edge_weight.defined()) {
-    check.same_or_sum_type("edge_weight", edge_weight);
+    check.same_or_accumulator_type("edge_weight", edge_weight);
     const bool column = edge_weight.dim() == 2 && edge_weight.sym_size(1) == 1;
     TORCH_CHECK((edge_weight.dim() == 1 || column) && edge_weight.sym_size(0) == edges,
                 "gat_aggregate: edge_weight has shape ", edge_weight.sym_sizes(), "; expected [",

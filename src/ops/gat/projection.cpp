@@ -141,13 +141,13 @@ class BufferedSum : public torch::autograd::Function<BufferedSum> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Tensor& grad = grads[0];
     const bool bias = context->saved_data["bias"].toBool();
-    return {grad, bias ? grad.sum(0, false, sum_type(grad.scalar_type())) : Tensor()};
+    return {grad, bias ? grad.sum(0, false, accumulator_type(grad.scalar_type())) : Tensor()};
   }
 };
 
 /// [K * H, H * C]: the matrix that takes projected features to scores.
 Tensor score_matrix(const Tensor& attention) {
-  const Tensor vectors = attention.to(sum_type(attention.scalar_type()));
+  const Tensor vectors = attention.to(accumulator_type(attention.scalar_type()));
   const Tensor own_head = at::eye(vectors.size(1), vectors.options()).unsqueeze(2);
   return vectors.unsqueeze(1).mul(own_head).flatten(2).flatten(0, 1);
 }
@@ -155,7 +155,7 @@ Tensor score_matrix(const Tensor& attention) {
 /// [K * H, I]: the matrix that takes the input straight to scores.
 Tensor folded_weight(const Tensor& weight, const Tensor& attention) {
   const NoAutocast no_autocast;
-  const Tensor vectors = attention.to(sum_type(attention.scalar_type())).transpose(0, 1);
+  const Tensor vectors = attention.to(accumulator_type(attention.scalar_type())).transpose(0, 1);
   const Tensor by_head =
       weight.to(vectors.scalar_type()).unflatten(0, {attention.size(1), attention.size(2)});
   return vectors.bmm(by_head).transpose(0, 1).flatten(0, 1);
@@ -185,7 +185,7 @@ Tensor project_linear(const Tensor& x, const Tensor& weight) {
 
 Tensor gat_scores(const Tensor& x, const Tensor& weight, const Tensor& attention) {
   // A float32 copy of a wide half-precision `x` costs a GPU more than its projection.
-  if (is_gpu(x.device()) && x.scalar_type() != sum_type(x.scalar_type()) &&
+  if (is_gpu(x.device()) && x.scalar_type() != accumulator_type(x.scalar_type()) &&
       2 * x.size(1) >= weight.size(0)) {
     return gat_project(x, weight, attention, Tensor()).score_src;
   }
@@ -202,7 +202,7 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
     return {features, std::move(score_src), std::move(score_dst)};
   }
   const Tensor attention = att_dst.defined() ? at::cat({att_src, att_dst}) : att_src;
-  const bool full_precision = weight.scalar_type() == sum_type(weight.scalar_type()) &&
+  const bool full_precision = weight.scalar_type() == accumulator_type(weight.scalar_type()) &&
                               x.scalar_type() == weight.scalar_type() &&
                               to_autocast_type(weight).scalar_type() == weight.scalar_type();
   // Scores come from the input or from its projection, whichever is less to read.

@@ -21,7 +21,7 @@ void check_scores(const Tensor& x, const Tensor& att_src, const OptionalTensor& 
 
 Tensor plain_scores(const Tensor& x, const Tensor& vector) {
   if (!vector.defined()) return {};
-  const at::ScalarType type = sum_type(x.scalar_type());
+  const at::ScalarType type = accumulator_type(x.scalar_type());
   return x.to(type).mul(vector.to(type)).sum(2);
 }
 
