@@ -20,9 +20,9 @@ struct AttentionOptions {
 /// `dropout(softmax(scale * q kᵀ + bias)) v` over the keys that `mask` keeps.
 ///
 /// `q` and the result are [B, H, Lq, D], and `k` and `v` are [B, Hkv, Lk, D], where Hkv divides H
-/// and neighbouring query heads share a key head. A query with no key gives zeros. Views of a [B,
-/// L, H, D] tensor are read in place, and then the result has that order too. Backward reads the
-/// result, so don't change it in place.
+/// and neighbouring query heads share a key head (grouped-query attention). A query with no key
+/// gives zeros. Transposed views of [B, L, H, D] tensors are read without a copy, and the result
+/// then has that memory order too. Backward reads the result, so don't change it in place.
 HEARTH_API at::Tensor sparse_attention(const at::Tensor& q, const at::Tensor& k,
                                        const at::Tensor& v, const AttentionMask& mask = {},
                                        const AttentionOptions& options = {});

@@ -25,8 +25,9 @@ enum class Alignment : std::uint8_t {
 /// Which keys each query sees. Below, `p` is a query's position among the keys and `j` a key.
 ///
 /// A mask is a rule, and fits any lengths that its own tensors allow. It copies its tensors and
-/// never changes. Copies are cheap and share their plans, and so do equal masks without tensors.
-/// Make a mask with tensors once, and use it for all layers.
+/// never changes. For each pair of lengths it makes a plan: the list of the 64 x 64 blocks of
+/// scores that it keeps. Copies are cheap and share their plans, and so do equal masks without
+/// tensors. Make a mask with tensors once, and use it for all layers.
 class HEARTH_API AttentionMask {
  public:
   /// Keeps everything.

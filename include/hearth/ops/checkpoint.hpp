@@ -1,4 +1,5 @@
-// Gradient checkpointing: less memory for a second forward. `TrainingState` writes files.
+// Gradient checkpointing, which saves memory at the cost of a second forward pass. For checkpoint
+// files, see `TrainingState`.
 #pragma once
 
 #include <ATen/ops/cat.h>

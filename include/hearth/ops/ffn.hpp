@@ -18,8 +18,8 @@ enum class Activation : std::uint8_t {
 /// How a GPU makes the gate and up products in forward.
 enum class FFNGemm : std::uint8_t {
   Auto,    ///< The one measured to be faster, which so far is Vendor.
-  Vendor,  ///< One packed cuBLAS or hipBLAS product, then a fused gate kernel.
-  Dual,    ///< Hearth's own dual product, with the activation in its epilogue. On a GPU alone.
+  Vendor,  ///< One cuBLAS or hipBLAS GEMM for both, then a kernel for the activation.
+  Dual,    ///< Hearth's own GEMM for both, with the activation in its epilogue. GPU only.
 };
 
 struct GatedFFNOptions {
@@ -27,7 +27,7 @@ struct GatedFFNOptions {
   bool residual = false;
   Activation activation = Activation::SiLU;
   double eps = 1e-6;
-  /// Saves only the input for backward, and not the two pre-activations, for one more product.
+  /// Saves only the input for backward, which then repeats the gate and up products.
   bool recompute = false;
   at::Tensor b_gate_up = {};  ///< [2F]
   at::Tensor b_down = {};     ///< [D]

@@ -12,7 +12,8 @@ namespace detail {
 class GraphCache;
 }
 
-/// A directed graph that is validated once and planned for the kernels on first use.
+/// A directed graph that is validated once. On first use it makes its plan: the edges in CSR form,
+/// once by target and once by source, as the kernels read them.
 ///
 /// It keeps its own copy of the edges and never changes. Copies are cheap and share the plan, and
 /// any number of threads may use one at the same time. On a GPU the host waits once, in the
