@@ -22,6 +22,7 @@ include(HearthGpu)
 add_subdirectory(kernels)
 add_subdirectory(src)
 if(HEARTH_BUILD_PROGRAMS AND NOT HEARTH_OPS_ONLY)
+  add_subdirectory(examples/common) # The hearth command takes its flags from there too.
   add_subdirectory(src/cli)
   if(HEARTH_BUILD_EXAMPLES)
     add_subdirectory(examples)

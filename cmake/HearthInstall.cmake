@@ -12,7 +12,7 @@ install(FILES "${PROJECT_BINARY_DIR}/hearthConfig.cmake" "${PROJECT_BINARY_DIR}/
               cmake/HearthTorch.cmake
         DESTINATION "${config_dir}")
 install(FILES LICENSE README.md TYPE DOC)
-install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
 
 if(PROJECT_IS_TOP_LEVEL)
   # A binary works with one minor version of LibTorch, so the archive's name says which.

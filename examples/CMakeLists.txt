@@ -1,7 +1,17 @@
-foreach(example train_gat train_lm train_stock_gnn)
-  add_library(${example}_objects OBJECT ${example}.cpp) # The tests link these with the emulator.
-  target_link_libraries(${example}_objects PUBLIC hearth_program)
-  add_executable(${example})
-  target_link_libraries(${example} PRIVATE ${example}_objects)
-  install(TARGETS ${example})
+# This folder builds as a part of Hearth. A copy of it builds anywhere, against an installed Hearth:
+#
+#   cmake -S . -B build -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="/path/to/hearth;/path/to/libtorch"
+#   cmake --build build
+cmake_minimum_required(VERSION 3.25)
+project(hearth_examples LANGUAGES CXX)
+
+if(PROJECT_IS_TOP_LEVEL)
+  find_package(hearth REQUIRED)
+  add_subdirectory(common)
+endif()
+
+foreach(trainer train_gat train_lm train_stock_gnn)
+  add_executable(${trainer} ${trainer}.cpp)
+  target_link_libraries(${trainer} PRIVATE hearth_program)
+  install(TARGETS ${trainer})
 endforeach()

@@ -1,19 +1,19 @@
 // Trains the two-layer graph attention network of Veličković et al. (2018) for node classification.
+#include <fmt/format.h>
 #include <hearth/data/graph_files.hpp>
 #include <hearth/hearth.hpp>
 #include <nlohmann/json.hpp>
 
 #include <chrono>
 
-#include "cli/data_flags.hpp"
-#include "cli/hardware_flags.hpp"
-#include "cli/program.hpp"
-#include "cli/progress.hpp"
+#include "common/data_flags.hpp"
+#include "common/hardware_flags.hpp"
+#include "common/program.hpp"
+#include "common/progress.hpp"
 #include "generated_graph.hpp"
 
 namespace {
 
-using hearth::cli::fixed;
 using hearth::data::NodeDataset;
 
 /// The defaults are the paper's, for Cora.
@@ -138,7 +138,7 @@ Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Argument
   hearth::TrainStep step(hw, *network, optimizer);
 
   Outcome outcome;
-  hearth::cli::ProgressBar bar("epoch", a.epochs);
+  example::ProgressBar bar("epoch", a.epochs);
   for (int64_t epoch = 1; epoch <= a.epochs && epoch - outcome.best_epoch <= a.patience; ++epoch) {
     const auto start = std::chrono::steady_clock::now();
     network->train();
@@ -160,8 +160,8 @@ Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Argument
       outcome.test_accuracy = accuracy_on(data.test, logits, data);
     }
     bar.update(epoch, [&] {
-      return "loss " + fixed(result.loss.item<double>(), 3) + "  validation " +
-             fixed(100 * outcome.validation_accuracy, 1) + "%";
+      return fmt::format("loss {:.3f}  validation {:.1f}%", result.loss.item<double>(),
+                         100 * outcome.validation_accuracy);
     });
   }
   TORCH_CHECK(outcome.best_epoch > 0, "the validation loss was never finite; lower --lr");
@@ -177,10 +177,10 @@ void train(const Arguments& a) {
   std::ranges::sort(outcome.epoch_ms);
   const double epoch_ms = outcome.epoch_ms[outcome.epoch_ms.size() / 2];
   const hearth::PathReport path = hearth::last_path();
-  (a.json ? std::cerr : std::cout)
-      << "Test accuracy " << fixed(100 * outcome.test_accuracy, 1) << "% at epoch "
-      << outcome.best_epoch << " of " << outcome.epoch_ms.size() << "; " << fixed(epoch_ms, 2)
-      << " ms an epoch on the " << to_string(path.path) << " path (" << path.detail << ")\n";
+  (a.json ? std::cerr : std::cout) << fmt::format(
+      "Test accuracy {:.1f}% at epoch {} of {}; {:.2f} ms an epoch on the {} path ({})\n",
+      100 * outcome.test_accuracy, outcome.best_epoch, outcome.epoch_ms.size(), epoch_ms,
+      to_string(path.path), path.detail);
   if (!a.json) return;
   std::cout << nlohmann::ordered_json{{"test_accuracy", outcome.test_accuracy},
                                       {"validation_accuracy", outcome.validation_accuracy},
@@ -200,7 +200,7 @@ void train(const Arguments& a) {
 
 int main(int argc, char** argv) {
   Arguments a;
-  return hearth::cli::run_program(
+  return example::run_program(
       "train_gat", "Trains a graph attention network to classify nodes.", argc, argv,
       [&](CLI::App& app) {
         const CLI::Range positive(int64_t{1}, int64_t{1'000'000'000});
@@ -219,9 +219,9 @@ int main(int argc, char** argv) {
         app.add_option("--weight-decay", a.weight_decay, "The L2 penalty");
         app.add_flag("--raw-features", a.raw_features, "Don't normalise the rows of the features");
         app.add_flag("--dense", a.dense, "Hold sparse features as a dense matrix");
-        hearth::cli::add_decimal_mark_flag(app, a.decimal_mark);
+        example::add_decimal_mark_flag(app, a.decimal_mark);
         app.add_flag("--report", a.report, "First print the hardware report");
-        hearth::cli::add_hardware_flags(app, a.hardware);
+        example::add_hardware_flags(app, a.hardware);
         app.add_flag("--json", a.json, "End with one JSON object on standard output");
         app.callback([&] { train(a); });
       });

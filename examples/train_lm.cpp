@@ -1,8 +1,8 @@
 // Trains a character-level language model on a text file.
-#include <hearth/detail/atomic_file.hpp>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "cli/program.hpp"
+#include "common/program.hpp"
 #include "lm/characters.hpp"
 #include "lm/trainer.hpp"
 
@@ -10,7 +10,6 @@ namespace {
 
 using example::Arguments;
 using example::LanguageModel;
-using hearth::cli::fixed;
 
 /// The mean loss over every character of `ids` but the first, in consecutive windows.
 double loss_over(hearth::ProcessGroup& group, const hearth::HardwareManager& hw,
@@ -62,7 +61,7 @@ int train(const Arguments& a) {
   if (a.checkpoint) lock.emplace(*a.checkpoint, group);
   std::ostream notes(group.is_main() ? std::cerr.rdbuf() : nullptr);
   // A path that cannot be written should fail before the training.
-  if (a.save_weights && group.is_main()) const hearth::detail::AtomicFile writable(*a.save_weights);
+  if (a.save_weights && group.is_main()) hearth::check_writable(*a.save_weights);
   if (!a.text) notes << "No --text was given, so this trains on generated sentences.\n";
   const example::Characters text(a.text ? example::read_text(*a.text) : example::generated_text());
   const int64_t length = text.ids.numel();
@@ -104,8 +103,8 @@ int train(const Arguments& a) {
   TORCH_CHECK(std::isfinite(loss), "the validation loss is not finite; lower --lr");
   if (!group.is_main()) return 0;
   (a.json ? std::cerr : std::cout)
-      << sample(hw, model, text, a) << "\n\nValidation loss " << fixed(loss, 4) << "; "
-      << fixed(run.step_ms, 1) << " ms a step\n";
+      << sample(hw, model, text, a)
+      << fmt::format("\n\nValidation loss {:.4f}; {:.1f} ms a step\n", loss, run.step_ms);
   if (!a.json) return 0;
   std::cout << nlohmann::ordered_json{{"validation_loss", loss},
                                       {"first_losses", run.first_losses},
@@ -130,11 +129,11 @@ int main(int argc, char** argv) {
   Arguments a;
   int stop_signal = 0;
   const int status =
-      hearth::cli::run_program("train_lm", "Trains a character-level transformer on a text.", argc,
-                               argv, [&](CLI::App& app) {
-                                 example::add_options(app, a);
-                                 app.callback([&] { stop_signal = train(a); });
-                               });
+      example::run_program("train_lm", "Trains a character-level transformer on a text.", argc,
+                           argv, [&](CLI::App& app) {
+                             example::add_options(app, a);
+                             app.callback([&] { stop_signal = train(a); });
+                           });
   // As a shell reports a signal, so that a script does not take the run for finished.
   return stop_signal != 0 ? 128 + stop_signal : status;
 }

@@ -1,18 +1,18 @@
 // Predicts each stock's next return from its own last returns and those of correlated stocks. It
 // shows GATConv with edge weights, and claims nothing about profit.
+#include <fmt/format.h>
 #include <hearth/hearth.hpp>
 #include <nlohmann/json.hpp>
 
-#include "cli/data_flags.hpp"
-#include "cli/hardware_flags.hpp"
-#include "cli/program.hpp"
-#include "cli/progress.hpp"
+#include "common/data_flags.hpp"
+#include "common/hardware_flags.hpp"
+#include "common/program.hpp"
+#include "common/progress.hpp"
 #include "stocks/panel.hpp"
 
 namespace {
 
 using example::Panel;
-using hearth::cli::fixed;
 
 constexpr int64_t kWindow = 5;
 constexpr int64_t kBatchDays = 32;
@@ -105,7 +105,7 @@ void train(const Arguments& a) {
                                        {.global_batch_size = kBatchDays, .seed = a.seed});
   double validation_loss = INFINITY;
   double test_loss = NAN;
-  hearth::cli::ProgressBar bar("epoch", a.epochs);
+  example::ProgressBar bar("epoch", a.epochs);
   for (int64_t epoch = 1; epoch <= a.epochs; ++epoch) {
     model.train();
     while (step.steps() < epoch * sampler.steps_per_epoch()) {
@@ -118,15 +118,14 @@ void train(const Arguments& a) {
       validation_loss = loss;
       test_loss = model.loss(test_days).item<double>();
     }
-    bar.update(epoch, [&] { return "validation loss " + fixed(loss, 4); });
+    bar.update(epoch, [&] { return fmt::format("validation loss {:.4f}", loss); });
   }
   bar.finish();
 
   const auto baseline_loss = model.error(at::zeros({}), test_days).item<double>();
-  (a.json ? std::cerr : std::cout)
-      << "Test loss " << fixed(test_loss, 4) << ", against " << fixed(baseline_loss, 4)
-      << " for predicting no change: " << (test_loss < baseline_loss ? "the model" : "no change")
-      << " is better.\n";
+  (a.json ? std::cerr : std::cout) << fmt::format(
+      "Test loss {:.4f}, against {:.4f} for predicting no change: {} is better.\n", test_loss,
+      baseline_loss, test_loss < baseline_loss ? "the model" : "no change");
   if (!a.json) return;
   std::cout << nlohmann::ordered_json{{"test_loss", test_loss},
                                       {"baseline_loss", baseline_loss},
@@ -141,20 +140,20 @@ void train(const Arguments& a) {
 
 int main(int argc, char** argv) {
   Arguments a;
-  return hearth::cli::run_program(
+  return example::run_program(
       "train_stock_gnn", "Trains a graph attention network on correlated stocks.", argc, argv,
       [&](CLI::App& app) {
         const CLI::Range positive(int64_t{1}, int64_t{1'000'000});
         app.add_option(
             "--data", a.data,
             "A folder with a file of bars for each stock; without it they are generated");
-        hearth::cli::add_decimal_mark_flag(app, a.market.decimal_mark);
-        hearth::cli::add_date_order_flag(app, a.market.date_order);
+        example::add_decimal_mark_flag(app, a.market.decimal_mark);
+        example::add_date_order_flag(app, a.market.date_order);
         app.add_option("--seed", a.seed, "Of the weights and the batches");
         app.add_option("--epochs", a.epochs, "The one with the lowest validation loss is tested")
             ->check(positive);
         app.add_option("--neighbours", a.neighbours, "Of each stock")->check(positive);
-        hearth::cli::add_hardware_flags(app, a.hardware);
+        example::add_hardware_flags(app, a.hardware);
         app.add_flag("--json", a.json, "End with one JSON object on standard output");
         app.callback([&] { train(a); });
       });

@@ -11,6 +11,12 @@ headers() {
   "$root/dev" exec cmake --build "$root/build/cpu" --parallel 2 --target hearth_header_check
 }
 
+# A copy of examples/ builds against an install. CI compiles only one of its trainers.
+examples() {
+  "$root/dev" build
+  (cd "$root" && HEARTH_TEST_ALL_EXAMPLES=1 ./dev exec python -m pytest tests/consumer -k examples)
+}
+
 fuzz() { "$root/dev" fuzz; }
 
 # A project outside the checkout builds Hearth from git, and trains with it.
@@ -29,15 +35,16 @@ wheel() {
   HEARTH_CONDA=none "$work/fresh clone/dev" test
 }
 
-(($#)) || set -- headers fuzz fetch wheel
+(($#)) || set -- headers examples fuzz fetch wheel
 for stage; do
   case $stage in
     headers) headers ;;
+    examples) examples ;;
     fuzz) fuzz ;;
     fetch) fetch ;;
     wheel) wheel ;;
     *)
-      echo "release-check: unknown stage '$stage'; expected headers, fuzz, fetch or wheel" >&2
+      echo "release-check: unknown stage '$stage'; expected headers, examples, fuzz, fetch or wheel" >&2
       exit 2
       ;;
   esac

@@ -3,7 +3,7 @@
 #include <hearth/distributed/process_group.hpp>
 #include <hearth/train/training_state.hpp>
 
-#include "cli/hardware_flags.hpp"
+#include "common/hardware_flags.hpp"
 #include "language_model.hpp"
 
 namespace example {
@@ -79,7 +79,7 @@ inline void add_options(CLI::App& app, Arguments& a) {
          "Seconds to wait for the other ranks; 600 by default")
       ->check(positive);
   app.add_flag("--bind-numa", a.group.bind_to_numa, "Keep each rank on one NUMA node");
-  hearth::cli::add_hardware_flags(app, a.hardware);
+  add_hardware_flags(app, a.hardware);
   app.add_flag("--json", a.json, "End with one JSON object on standard output");
 }
 

@@ -1,13 +1,14 @@
 // The training loop of train_lm.
 #pragma once
 
+#include <fmt/format.h>
 #include <hearth/hearth.hpp>
 
 #include <chrono>
 #include <iostream>
 
 #include "arguments.hpp"
-#include "cli/progress.hpp"
+#include "common/progress.hpp"
 
 namespace example {
 
@@ -135,7 +136,7 @@ class Trainer {
     const int64_t calls = step_.options().accumulation_steps;
 
     std::vector<double> times;
-    hearth::cli::ProgressBar bar("step", a_.steps);
+    ProgressBar bar("step", a_.steps);
     for (const at::Tensor& rows : batches) {
       const auto start = Clock::now();
       at::Tensor loss;
@@ -158,7 +159,7 @@ class Trainer {
         state_.save(checkpoint_file(), a_.saving);
       }
       if (group_.is_main())
-        bar.update(done, [&] { return "loss " + hearth::cli::fixed(loss.item<double>(), 3); });
+        bar.update(done, [&] { return fmt::format("loss {:.3f}", loss.item<double>()); });
       if (stopped) break;
     }
     bar.finish();

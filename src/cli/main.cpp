@@ -1,15 +1,15 @@
 // Only this file parses arguments, since CLI11 is slow to compile.
 #include "cli/commands.hpp"
-#include "cli/data_flags.hpp"
-#include "cli/hardware_flags.hpp"
-#include "cli/program.hpp"
+#include "common/data_flags.hpp"
+#include "common/hardware_flags.hpp"
+#include "common/program.hpp"
 
 namespace hearth::cli {
 namespace {
 
 void add_market_flags(CLI::App& command, data::MarketOptions& options) {
-  add_decimal_mark_flag(command, options.decimal_mark);
-  add_date_order_flag(command, options.date_order);
+  example::add_decimal_mark_flag(command, options.decimal_mark);
+  example::add_date_order_flag(command, options.date_order);
 }
 
 void add_info(CLI::App& app, InfoArguments& a) {
@@ -17,7 +17,7 @@ void add_info(CLI::App& app, InfoArguments& a) {
       *app.add_subcommand("info", "Print the machine, the settings and the reason for each");
   command.add_option("--topology", a.topology,
                      "Describe the machine in this hwloc XML file instead");
-  add_hardware_flags(command, a.hardware);
+  example::add_hardware_flags(command, a.hardware);
   command.add_flag("--json", a.json, "Print one JSON object");
   command.callback([&] { run_info(a); });
 }
@@ -61,7 +61,7 @@ void add_bench(CLI::App& app, BenchArguments& a) {
   command.add_option("--save-baseline", a.save_baseline, "Write this run as a baseline");
   command.add_option("--output", a.output, "Write the results as JSON");
   command.add_option("--html", a.html, "Write a page with plots");
-  add_hardware_flags(command, a.hardware);
+  example::add_hardware_flags(command, a.hardware);
   command.add_flag("--json", a.json, "End with one JSON object on standard output");
   command.callback([&] { run_bench(a); });
 }
@@ -74,7 +74,7 @@ int main(int argc, char** argv) {
   InfoArguments info;
   DataArguments data;
   BenchArguments bench;
-  return run_program(
+  return example::run_program(
       "hearth", "Hardware-aware training for LibTorch.", argc, argv, [&](CLI::App& app) {
         app.set_version_flag("--version", HEARTH_VERSION);
         app.require_subcommand(0, 1);  // Requiring one would hide which word was mistyped.

@@ -67,4 +67,6 @@ void save_weights(const torch::nn::Module& module, const std::filesystem::path& 
   write_safetensors(path, {detail::split_sparse(kept), metadata});
 }
 
+void check_writable(const std::filesystem::path& path) { const detail::AtomicFile trial(path); }
+
 }  // namespace hearth

@@ -1,12 +1,19 @@
+import json
+import os
 import re
+import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from benchmarks.library import BUILD_DIR, ROOT
 
 SOURCE = ROOT / "tests" / "consumer"
+TRAINERS = {"train_gat": "--epochs", "train_lm": "--steps", "train_stock_gnn": "--epochs"}
+# Each takes half a minute to compile, so only ./dev release-check builds them all.
+BUILT_TRAINERS = list(TRAINERS) if os.environ.get("HEARTH_TEST_ALL_EXAMPLES") else ["train_gat"]
 
 
 def run(*command):
@@ -37,6 +44,44 @@ def test_the_readme_program_trains_against_a_moved_prefix(obtain, tmp_path):
     losses = [float(line) for line in run(tmp_path / "build" / "app").split()]
     assert len(losses) == 100
     assert losses[-1] < 0.8 * losses[0]
+
+
+def included_files(compilation):
+    words = shlex.split(compilation["command"])
+    rule = run(*words[: words.index("-o")], "-M", compilation["file"])
+    return {Path(name).resolve() for name in shlex.split(rule.replace("\\\n", " "))[1:]}
+
+
+def test_a_copy_of_the_examples_trains_against_a_moved_prefix(tmp_path, monkeypatch):
+    prefix = shutil.move(installed(tmp_path), tmp_path / "moved here")
+    copy = shutil.move(prefix / "share" / "doc" / "hearth" / "examples", tmp_path / "my examples")
+    build = tmp_path / "build"
+    monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))  # So that the next run finds these objects.
+    monkeypatch.setenv("CXXFLAGS", os.environ.get("CXXFLAGS", "") + " -O0")
+    configure = ("cmake", "-S", copy, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
+
+    without = subprocess.run(
+        [*configure, "-DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON"], capture_output=True, check=False
+    )
+    assert b"CLI11 was not found" in without.stderr
+    run(*configure, "-UCMAKE_DISABLE_FIND_PACKAGE_CLI11", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
+
+    compilations = json.loads((build / "compile_commands.json").read_text())
+    assert {Path(entry["file"]).stem for entry in compilations} == set(TRAINERS)
+    for compilation in compilations:
+        files = included_files(compilation)
+        assert prefix.resolve() / "include" / "hearth" / "hearth.hpp" in files
+        for folder in ("examples", "include", "kernels", "src"):
+            assert not [file for file in files if file.is_relative_to(ROOT / folder)]
+    assert not [file for file in copy.rglob("*.?pp") if "hearth::detail" in file.read_text()]
+
+    run("cmake", "--build", build, "--target", *BUILT_TRAINERS)
+    for trainer in BUILT_TRAINERS:
+        short, longer = (
+            json.loads(run(build / trainer, TRAINERS[trainer], length, "--json"))
+            for length in ("1", "10")
+        )
+        assert longer["validation_loss"] < short["validation_loss"]
 
 
 def test_the_manual_shows_this_project():

@@ -47,4 +47,8 @@ HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const std::file
 HEARTH_API void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
                              const SaveWeightsOptions& options = {});
 
+/// Throws what saving to `path` would throw, so that a run can fail before it trains. It makes
+/// missing folders, and leaves an existing file as it is.
+HEARTH_API void check_writable(const std::filesystem::path& path);
+
 }  // namespace hearth

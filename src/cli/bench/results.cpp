@@ -1,12 +1,11 @@
 #include "cli/bench/results.hpp"
 
+#include <fmt/format.h>
 #include <hearth/device/report.hpp>
 #include <nlohmann/json.hpp>
 
-#include <iomanip>
 #include <ranges>
 
-#include "cli/progress.hpp"
 #include "device/text.hpp"
 
 namespace hearth::cli {
@@ -58,10 +57,11 @@ std::vector<std::vector<std::string>> summary_cells(const BenchResults& results)
                                               "samples/s", "peak memory", "stable", "loss"}};
   for (const WorkloadResult& r : results.workloads) {
     const Statistics& ms = r.step_ms;
-    rows.push_back({r.name, str(r.batch), fixed(ms.median, 2),
-                    fixed(ms.interval_low, 2) + " to " + fixed(ms.interval_high, 2),
-                    fixed(r.samples_per_second(), 0), detail::format_bytes(r.peak_memory_bytes),
-                    r.stable ? "yes" : "NO", std::string(to_string(r.trend))});
+    rows.push_back({r.name, str(r.batch), fmt::format("{:.2f}", ms.median),
+                    fmt::format("{:.2f} to {:.2f}", ms.interval_low, ms.interval_high),
+                    fmt::format("{:.0f}", r.samples_per_second()),
+                    detail::format_bytes(r.peak_memory_bytes), r.stable ? "yes" : "NO",
+                    std::string(to_string(r.trend))});
   }
   return rows;
 }
@@ -70,8 +70,8 @@ std::vector<std::string> remarks(const WorkloadResult& r) {
   constexpr size_t kShown = 3;
   std::vector<std::string> lines;
   if (r.score) {
-    lines.push_back(str("test ", r.score->name, ' ', fixed(r.score->value, 4), ", against ",
-                        fixed(r.score->rule_value, 4), " for ", r.score->rule));
+    lines.push_back(fmt::format("test {} {:.4f}, against {:.4f} for {}", r.score->name,
+                                r.score->value, r.score->rule_value, r.score->rule));
   }
   for (const StabilityFinding& f : r.findings | std::views::take(kShown)) {
     lines.push_back(str("step ", f.step, ": ", to_string(f.kind), f.parameter.empty() ? "" : " in ",
@@ -88,19 +88,18 @@ std::string as_text(const BenchResults& results) {
   for (const auto& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   }
-  std::ostringstream out;
+  constexpr size_t kGap = 2;
+  std::string out;
   for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      out << (i == 0 ? std::left : std::right) << std::setw(static_cast<int>(widths[i]) + 2)
-          << row[i];
-    }
-    out << '\n';
+    out += fmt::format("{:<{}}", row[0], widths[0] + kGap);
+    for (size_t i = 1; i < row.size(); ++i) out += fmt::format("{:>{}}", row[i], widths[i] + kGap);
+    out += '\n';
   }
   for (const WorkloadResult& r : results.workloads) {
-    for (const std::string& line : remarks(r)) out << r.name << ": " << line << '\n';
+    for (const std::string& line : remarks(r)) out += fmt::format("{}: {}\n", r.name, line);
   }
-  if (results.comparison) out << results.comparison->report();
-  return out.str();
+  if (results.comparison) out += results.comparison->report();
+  return out;
 }
 
 std::string as_json(const BenchResults& results) {

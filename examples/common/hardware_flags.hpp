@@ -3,13 +3,14 @@
 #include <CLI/CLI.hpp>
 #include <hearth/device/config.hpp>
 
-namespace hearth::cli {
+namespace example {
 
 /// Adds the flags that fill `config`. HEARTH_* variables set these and the other fields.
-inline void add_hardware_flags(CLI::App& app, HardwareConfig& config) {
+inline void add_hardware_flags(CLI::App& app, hearth::HardwareConfig& config) {
   app.add_option("--device", config.device.name, "auto, cpu, cuda, cuda:N, rocm or mps");
   app.add_option_function<std::string>(
-      "--precision", [&](const std::string& text) { config.precision = parse_precision(text); },
+      "--precision",
+      [&](const std::string& text) { config.precision = hearth::parse_precision(text); },
       "auto, fp32, fp16 or bf16");
   app.add_option_function<int>(
       "--threads", [&](int count) { config.threads = count; }, "CPU threads within an op");
@@ -21,4 +22,4 @@ inline void add_hardware_flags(CLI::App& app, HardwareConfig& config) {
       "Give freed CPU memory straight back");
 }
 
-}  // namespace hearth::cli
+}  // namespace example

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <cstdint>
-#include <cstdio>
+#include <iostream>
 #include <string>
 
-namespace hearth::cli {
+namespace example {
 
 /// A progress bar on standard error. In a file or a pipe it writes a line every tenth of the way.
 class ProgressBar {
@@ -25,17 +26,15 @@ class ProgressBar {
                                : done * 10 / total_ != (done - 1) * 10 / total_;
     if (!due && done < total_) return;
     drawn_at_ = now;
-    std::string bar(static_cast<size_t>(done * kWidth / total_), '=');
-    bar.resize(kWidth, ' ');
-    std::fprintf(stderr, "%s[%s] %s %ld/%ld  %s%s", terminal_ ? "\r" : "", bar.c_str(),
-                 unit_.c_str(), static_cast<long>(done), static_cast<long>(total_),
-                 status().c_str(), terminal_ ? "\033[K" : "\n");
+    const std::string bar(static_cast<size_t>(done * kWidth / total_), '=');
+    std::cerr << fmt::format("{}[{:{}}] {} {}/{}  {}{}", terminal_ ? "\r" : "", bar, kWidth, unit_,
+                             done, total_, status(), terminal_ ? "\033[K" : "\n");
     line_open_ = terminal_;
   }
 
   /// Ends the bar's line, so that other text can follow.
   void finish() {
-    if (line_open_) std::fputc('\n', stderr);
+    if (line_open_) std::cerr << '\n';
     line_open_ = false;
   }
 
@@ -48,11 +47,4 @@ class ProgressBar {
   std::chrono::steady_clock::time_point drawn_at_;
 };
 
-/// `value` with a fixed number of decimals.
-inline std::string fixed(double value, int decimals) {
-  std::string text(std::snprintf(nullptr, 0, "%.*f", decimals, value), ' ');
-  std::snprintf(text.data(), text.size() + 1, "%.*f", decimals, value);
-  return text;
-}
-
-}  // namespace hearth::cli
+}  // namespace example

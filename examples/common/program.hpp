@@ -1,4 +1,4 @@
-// What the hearth command and the example trainers share: arguments, errors and the JSON result.
+// The `main` of each trainer and of the hearth command: arguments, errors and the exit status.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -7,7 +7,7 @@
 #include <functional>
 #include <iostream>
 
-namespace hearth::cli {
+namespace example {
 
 /// Lets `define` add options and callbacks, then parses and runs. Returns the exit status: 2 for
 /// bad arguments and 1 for any other error, each reported on one line of standard error.
@@ -35,4 +35,4 @@ inline int run_program(const char* name, const char* description, int argc, char
   }
 }
 
-}  // namespace hearth::cli
+}  // namespace example
