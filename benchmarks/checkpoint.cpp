@@ -1,5 +1,6 @@
 // Measures a checkpoint's memory beside training's, and its time beside a plain write. For Linux.
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <hearth/train/fused_adam.hpp>
 #include <hearth/train/training_state.hpp>
 #include <torch/nn/module.h>
@@ -7,7 +8,6 @@
 
 #include <chrono>
 #include <fstream>
-#include <iomanip>
 #include <iostream>
 
 namespace {
@@ -107,11 +107,13 @@ void measure(const char* name, int64_t mib, const fs::path& folder) {
   });
   TORCH_CHECK(run->model.parameters().back().equal(expected), "the resumed weights differ");
   fs::remove(file);
-  std::cout << "| " << name << " | " << std::lround(training) << " | " << saving / training
-            << "× | " << resuming / training << "× | " << reloading / training << "× | "
-            << median(plain) << " | " << median(saves) << " | " << median(saves) / median(plain)
-            << "× | " << resume_seconds << " |\n"
-            << std::flush;
+  std::cout
+      << fmt::format(
+             "| {} | {} | {:.2f}× | {:.2f}× | {:.2f}× | {:.2f} | {:.2f} | {:.2f}× | {:.2f} |\n",
+             name, std::lround(training), saving / training, resuming / training,
+             reloading / training, median(plain), median(saves), median(saves) / median(plain),
+             resume_seconds)
+      << std::flush;
 }
 
 }  // namespace
@@ -119,7 +121,7 @@ void measure(const char* name, int64_t mib, const fs::path& folder) {
 int main(int argc, char** argv) {
   TORCH_CHECK(argc == 3, "usage: MODEL_MIB FOLDER");
   const int64_t mib = std::stoll(argv[1]);
-  std::cout << std::fixed << std::setprecision(2) << "\n### A checkpoint of " << mib
+  std::cout << "\n### A checkpoint of " << mib
             << " MiB of weights\n\n| Optimizer | Training's peak, MiB | Saving | Resuming "
                "| Resuming over state | Write and sync, s | Save, s | Ratio | Resume, s |\n"
                "|---|---|---|---|---|---|---|---|---|\n";

@@ -1,9 +1,9 @@
 // Times Hearth's parts of a training run beside LibTorch's own, in turns, and prints Markdown.
 #include <c10/core/CPUAllocator.h>
+#include <fmt/format.h>
 #include <hearth/hearth.hpp>
 
 #include <chrono>
-#include <iomanip>
 #include <iostream>
 
 namespace {
@@ -23,6 +23,10 @@ struct Contestant {
   Work work;
   Work prepare = [] {};  ///< Not timed.
 };
+
+void print_row(const std::string& what, double theirs, double own) {
+  std::cout << fmt::format("| {} | {:.4g} | {:.4g} | {:.4g}x |\n", what, theirs, own, theirs / own);
+}
 
 /// Prints the median milliseconds of both, and their ratio.
 void compare(const Setup& setup, const std::string& what, const Contestant& peer,
@@ -46,7 +50,7 @@ void compare(const Setup& setup, const std::string& what, const Contestant& peer
   for (auto& samples : times) std::ranges::sort(samples);
   const double theirs = times[0][times[0].size() / 2];
   const double own = times[1][times[1].size() / 2];
-  std::cout << "| " << what << " | " << theirs << " | " << own << " | " << theirs / own << "x |\n";
+  print_row(what, theirs, own);
 }
 
 void check_same(const Tensor& a, const Tensor& b) {
@@ -133,8 +137,7 @@ void gradient_checkpointing(const Setup& setup) {
   compare(setup, "12 blocks, without and with checkpoints", {[&] { run(false); }},
           {[&] { run(true); }});
   check_same(grads[0], grads[1]);
-  std::cout << "| Their activations, in MiB | " << peaks[0] << " | " << peaks[1] << " | "
-            << peaks[0] / peaks[1] << "x |\n";
+  print_row("Their activations, in MiB", peaks[0], peaks[1]);
 }
 
 /// A step of a narrow MLP, whose activations have `rows` x 256 floats.
@@ -167,7 +170,7 @@ int main(int argc, char** argv) {
                      .log_level = hearth::LogLevel::Warning},
                     std::stod(argv[3]),
                     std::stoi(argv[4]) != 0};
-  std::cout << std::setprecision(4) << "\n### Parts of a training run, in ms\n\n"
+  std::cout << "\n### Parts of a training run, in ms\n\n"
             << "| Work | LibTorch | Hearth | Ratio |\n|---|---|---|---|\n";
   for (const int64_t tensors : {1, 16, 256})
     adam(setup, tensors, 16384 / tensors, Memory::LibTorch);

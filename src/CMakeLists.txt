@@ -61,14 +61,16 @@ if(HEARTH_OPS_ONLY)
   return()
 endif()
 
+find_package(fmt 9 REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 # hwloc has no CMake config, and its pkg-config file fails in conda environments.
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
-# Its run-time library is enough, so take the nearest of either name.
-find_library(HEARTH_ZLIB_LIBRARY NAMES z libz.so.1 NAMES_PER_DIR REQUIRED)
+find_package(ZLIB REQUIRED)
 
+# PyTorch's wheel puts its own fmt headers first on the include path, in another version than the
+# system's. So spdlog is compiled without that path, and all other files use fmt header-only.
 add_library(hearth_log OBJECT device/log.cpp)
 target_include_directories(hearth_log PRIVATE . ../include)
 target_link_libraries(hearth_log PRIVATE spdlog::spdlog)
@@ -87,6 +89,7 @@ hearth_add_library(hearth hearth
   device/report.cpp
   device/request.cpp
   device/settings.cpp
+  device/text.cpp
   device/topology.cpp
   device/utilization.cpp
   distributed/addresses.cpp
@@ -143,8 +146,8 @@ target_compile_options(hearth PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
 target_link_libraries(hearth
   PUBLIC hearth_ops
-  PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" "${HEARTH_ZLIB_LIBRARY}" ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME}
-          $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  PRIVATE fmt::fmt-header-only $<LINK_ONLY:spdlog::spdlog> nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" ZLIB::ZLIB
+          ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME} $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 include(HearthDistributed)
 hearth_use_c10d_backends(hearth distributed/backends.cpp)
@@ -164,4 +167,4 @@ hearth_add_library(hearth_data data
   data/text_file.cpp
   data/times.cpp)
 target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
-target_link_libraries(hearth_data PRIVATE "${ZSTD_LIBRARY}")
+target_link_libraries(hearth_data PRIVATE fmt::fmt-header-only "${ZSTD_LIBRARY}")

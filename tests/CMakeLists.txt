@@ -6,6 +6,7 @@ if(HEARTH_OPS_ONLY)
   return()
 endif()
 
+find_package(fmt 9 REQUIRED)
 find_package(GTest REQUIRED)
 add_subdirectory(emulator)
 
@@ -95,7 +96,7 @@ add_executable(hearth_checkpoint_bench ../benchmarks/checkpoint.cpp)
 add_executable(hearth_ddp_bench ../benchmarks/ddp_rank.cpp)
 foreach(program hearth_weights_tool hearth_training_bench hearth_checkpoint_bench hearth_ddp_bench)
   target_compile_options(${program} PRIVATE -O1)
-  target_link_libraries(${program} PRIVATE hearth::hearth)
+  target_link_libraries(${program} PRIVATE hearth::hearth fmt::fmt-header-only)
 endforeach()
 
 # The trainers again, from the same objects, with their ops on an emulated card.

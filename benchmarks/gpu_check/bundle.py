@@ -15,12 +15,14 @@ from pathlib import Path
 MAX_BYTES = 40_000_000
 
 # Each library's package, and the names to take from among all that it depends on. Each gets a
-# prefix of its own, so that spdlog's fmt does not come before LibTorch's on an include path.
+# prefix of its own, so that fmt, which comes with spdlog, does not come before LibTorch's own
+# on an include path.
 LIBRARIES = {
     "hwloc": ("libhwloc-dev", r"libhwloc(-dev|\d+)|libudev1"),
     "spdlog": ("libspdlog-dev", r"lib(spdlog|fmt)(-dev|[\d.]+)"),
     "json": ("nlohmann-json3-dev", r"nlohmann-json3-dev"),
     "cli11": ("libcli11-dev", r"libcli11-dev"),
+    "zlib": ("zlib1g-dev", r"zlib1g(-dev)?"),
     "zstd": ("libzstd-dev", r"libzstd(-dev|1)"),
     "googletest": ("libgmock-dev", r"libg(mock|test)-dev"),
     "boost": ("libboost-context-dev", r"libboost(-context)?[\d.]+(-dev)?"),
@@ -47,6 +49,11 @@ def fetch(package: str, wanted: str, prefix: Path) -> None:
         output_of("apt-get", "download", *names, cwd=Path(downloads))
         for archive in Path(downloads).glob("*.deb"):
             output_of("dpkg", "-x", archive, prefix)
+    # An absolute link, such as libz.so, would point at the other machine's own files.
+    for link in [path for path in prefix.rglob("*") if path.is_symlink()]:
+        if (target := link.readlink()).is_absolute():
+            link.unlink()
+            link.symlink_to(os.path.relpath(prefix / target.relative_to("/"), link.parent))
     # A compiler looks in the folder of its architecture's headers only under the real /usr.
     headers = prefix / "usr" / "include"
     for of_architecture in headers.glob("*-linux-gnu"):

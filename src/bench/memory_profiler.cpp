@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <hearth/bench/memory_profiler.hpp>
 #include <hearth/bench/statistical_sampler.hpp>
-
-#include <iomanip>
 
 #include "device/text.hpp"
 
@@ -69,18 +68,17 @@ double MemoryProfiler::growth_per_step() const {
 
 std::string MemoryProfiler::report() const {
   using detail::format_bytes;
-  std::ostringstream out;
+  std::string out;
   const auto row = [&](const std::string& a, const std::string& b, const std::string& c,
                        const std::string& label) {
-    out << std::setw(11) << a << std::setw(11) << b << std::setw(11) << c << "  " << label << '\n';
+    out += fmt::format("{:>11}{:>11}{:>11}  {}\n", a, b, c, label);
   };
   if (!records_.empty()) row("before", "after", "peak", "");
   for (const MemoryRecord& r : records_) {
     row(format_bytes(r.before), format_bytes(r.after), format_bytes(r.peak), r.label);
   }
-  out << "Peak " << format_bytes(peak()) << "; " << std::llround(growth_per_step())
-      << " bytes more with each of " << steps_.size() << " steps\n";
-  return out.str();
+  return out + fmt::format("Peak {}; {} bytes more with each of {} steps\n", format_bytes(peak()),
+                           std::llround(growth_per_step()), steps_.size());
 }
 
 }  // namespace hearth

@@ -1,8 +1,8 @@
+#include <fmt/format.h>
 #include <hearth/bench/performance_tracker.hpp>
 #include <hearth/detail/atomic_file.hpp>
 
 #include <fstream>
-#include <iomanip>
 
 #include "io/json.hpp"
 
@@ -77,14 +77,13 @@ int BaselineComparison::exit_code() const {
 }
 
 std::string BaselineComparison::report() const {
-  std::ostringstream out;
-  out << std::setprecision(4);
-  for (const std::string& warning : warnings) out << "Warning: " << warning << '\n';
+  std::string out;
+  for (const std::string& warning : warnings) out += fmt::format("Warning: {}\n", warning);
   for (const FigureChange& change : changes) {
-    out << std::left << std::setw(13) << to_string(change.verdict) << change.name << ": "
-        << change.current << " against " << change.baseline << '\n';
+    out += fmt::format("{:13}{}: {:.4g} against {:.4g}\n", to_string(change.verdict), change.name,
+                       change.current, change.baseline);
   }
-  return out.str();
+  return out;
 }
 
 PerformanceTracker::PerformanceTracker(const HardwareManager& hardware) {

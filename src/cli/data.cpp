@@ -1,6 +1,6 @@
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include <iomanip>
 #include <iostream>
 
 #include "cli/commands.hpp"
@@ -49,7 +49,7 @@ void run_data(const DataArguments& arguments) {
     return;
   }
   for (const auto& item : result.items()) {
-    std::cout << std::left << std::setw(14) << item.key() << for_people(item.value()) << '\n';
+    std::cout << fmt::format("{:14}{}\n", item.key(), for_people(item.value()));
   }
 }
 

@@ -1,4 +1,5 @@
 #include <c10/util/flat_hash_map.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <cmath>
@@ -192,14 +193,10 @@ std::string format_time(int64_t nanoseconds) {
   const chrono::year_month_day date(chrono::floor<chrono::days>(moment));
   const chrono::hh_mm_ss clock(
       chrono::nanoseconds((nanoseconds % detail::kDay + detail::kDay) % detail::kDay));
-  std::array<char, 96> buffer{};
-  std::snprintf(buffer.data(), buffer.size(), "%04d-%02u-%02uT%02d:%02d:%02d.%09d",
-                static_cast<int>(date.year()), static_cast<unsigned>(date.month()),
-                static_cast<unsigned>(date.day()), static_cast<int>(clock.hours().count()),
-                static_cast<int>(clock.minutes().count()),
-                static_cast<int>(clock.seconds().count()),
-                static_cast<int>(clock.subseconds().count()));
-  std::string text = buffer.data();
+  std::string text = fmt::format(
+      "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}.{:09}", static_cast<int>(date.year()),
+      static_cast<unsigned>(date.month()), static_cast<unsigned>(date.day()), clock.hours().count(),
+      clock.minutes().count(), clock.seconds().count(), clock.subseconds().count());
   while (text.ends_with("000")) text.resize(text.size() - 3);
   if (text.ends_with('.')) text.pop_back();
   return text + 'Z';

@@ -1,8 +1,6 @@
 // Device properties from the CUDA or HIP runtime, which LibTorch has no neutral call for.
-#include <array>
-#include <cstdio>
-
 #include "device/probe.hpp"
+#include "device/text.hpp"
 
 #if defined(HEARTH_WITH_CUDA)
 #include <cuda_runtime_api.h>
@@ -26,17 +24,15 @@ std::optional<AcceleratorInfo> describe_gpu([[maybe_unused]] int index) {
   const std::string target = card.gcnArchName;  // Such as "gfx942:sramecc+:xnack-".
   const std::string architecture = target.substr(0, target.find(':'));
 #endif
-  std::array<char, 32> pci{};
-  std::snprintf(pci.data(), pci.size(), "%04x:%02x:%02x.0", card.pciDomainID, card.pciBusID,
-                card.pciDeviceID);
-  return AcceleratorInfo{.backend = backend,
-                         .index = index,
-                         .name = card.name,
-                         .architecture = architecture,
-                         .memory_bytes = card.totalGlobalMem,
-                         .wave_width = card.warpSize,
-                         .integrated = card.integrated != 0,
-                         .pci_address = pci.data()};
+  return AcceleratorInfo{
+      .backend = backend,
+      .index = index,
+      .name = card.name,
+      .architecture = architecture,
+      .memory_bytes = card.totalGlobalMem,
+      .wave_width = card.warpSize,
+      .integrated = card.integrated != 0,
+      .pci_address = format_pci_address(card.pciDomainID, card.pciBusID, card.pciDeviceID)};
 #else
   return std::nullopt;
 #endif

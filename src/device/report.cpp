@@ -1,8 +1,7 @@
 #include <c10/util/StringUtil.h>
+#include <fmt/format.h>
 #include <hearth/device/report.hpp>
 #include <nlohmann/json.hpp>
-
-#include <iomanip>
 
 #include "device/installed_gpus.hpp"
 #include "device/text.hpp"
@@ -60,11 +59,11 @@ std::string counted(int count, const char* noun) {
   return str(count, ' ', noun, count == 1 ? "" : "s");
 }
 
-void row(std::ostream& out, const std::string& label, const std::string& text) {
-  if (!text.empty()) out << "  " << std::left << std::setw(24) << label << text << '\n';
+void row(std::string& out, const std::string& label, const std::string& text) {
+  if (!text.empty()) out += fmt::format("  {:24}{}\n", label, text);
 }
 
-void write_cpu(std::ostream& out, const CpuInfo& cpu) {
+void write_cpu(std::string& out, const CpuInfo& cpu) {
   row(out, "CPU",
       cpu.architecture.empty() ? cpu.model : str(cpu.model, " (", cpu.architecture, ")"));
   row(out, "layout",
@@ -125,8 +124,7 @@ Json cpu_json(const CpuInfo& cpu) {
 }  // namespace
 
 std::string hardware_report(const HardwareInfo& hardware, const Settings& settings) {
-  std::ostringstream out;
-  out << "Machine\n";
+  std::string out = "Machine\n";
   write_cpu(out, hardware.cpu);
   for (const AcceleratorInfo& card : hardware.accelerators) {
     row(out, card.device().str(),
@@ -145,14 +143,13 @@ std::string hardware_report(const HardwareInfo& hardware, const Settings& settin
   for (const auto& [name, count] : listed) row(out, "GPUs in the file", str(count, " x ", name));
   row(out, "LibTorch",
       str(hardware.libtorch.version, " for ", to_string(hardware.libtorch.backend)));
-  out << "Settings\n";
+  out += "Settings\n";
   for_each_setting(settings, [&](const char* name, const auto& setting) {
-    std::string value = setting.applicable ? as_text(setting.value) : "n/a";
-    value.resize(std::max<size_t>(value.size() + 1, 11), ' ');
-    row(out, name, value + setting.reason);
+    const std::string value = setting.applicable ? as_text(setting.value) : "n/a";
+    row(out, name, fmt::format("{:10} {}", value, setting.reason));
   });
-  for (const std::string& warning : settings.warnings) out << "Warning: " << warning << '\n';
-  return out.str();
+  for (const std::string& warning : settings.warnings) out += fmt::format("Warning: {}\n", warning);
+  return out;
 }
 
 std::string hardware_report_json(const HardwareInfo& hardware, const Settings& settings) {

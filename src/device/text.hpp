@@ -3,9 +3,8 @@
 
 #include <hearth/device/log.hpp>
 
-#include <array>
 #include <cctype>
-#include <cstdio>
+#include <cstdint>
 #include <locale>
 #include <optional>
 #include <sstream>
@@ -38,14 +37,10 @@ inline std::optional<LogLevel> find_log_level(std::string_view text) {
   return name == "warn" ? std::optional(LogLevel::Warning) : std::nullopt;
 }
 
-inline std::string format_bytes(uint64_t bytes) {
-  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
-  auto value = static_cast<double>(bytes);
-  size_t unit = 0;
-  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
-  std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), "%.4g %s", value, kUnits.at(unit));
-  return text.data();
-}
+/// Such as "1.5 GiB".
+HEARTH_API std::string format_bytes(uint64_t bytes);
+
+/// Such as "0000:3b:00.0", as Linux names a card.
+std::string format_pci_address(unsigned domain, unsigned bus, unsigned device);
 
 }  // namespace hearth::detail

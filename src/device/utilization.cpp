@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <hearth/device/detail/utilization.hpp>
 
-#include <cstdio>
+#include "device/text.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -51,12 +51,9 @@ std::optional<double> from_rocm_smi(const std::string& pci_address) {
   for (uint32_t index = 0; index < count; ++index) {
     uint64_t id = 0;  // domain << 32 | partition << 28 | bus << 8 | device << 3 | function
     if (!smi.call("rsmi_dev_pci_id_get", index, &id)) continue;
-    std::array<char, 32> address{};
-    std::snprintf(address.data(), address.size(), "%04x:%02x:%02x.0",
-                  static_cast<unsigned>(id >> 32), static_cast<unsigned>(id >> 8) & 0xffU,
-                  static_cast<unsigned>(id >> 3) & 0x1fU);
+    const std::string address = format_pci_address(id >> 32, (id >> 8) & 0xffU, (id >> 3) & 0x1fU);
     uint32_t percent = 0;
-    if (pci_address == address.data() && smi.call("rsmi_dev_busy_percent_get", index, &percent)) {
+    if (pci_address == address && smi.call("rsmi_dev_busy_percent_get", index, &percent)) {
       return percent / 100.0;
     }
   }

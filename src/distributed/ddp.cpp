@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <hearth/device/log.hpp>
 #include <hearth/distributed/ddp.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
@@ -70,16 +71,15 @@ std::vector<bool> with_sparse_gradients(const Tensors& parameters, const torch::
 
 /// Gloo aborts the process on tensors of different sizes, so the ranks first compare descriptions.
 void check_alike(detail::Ranks& ranks, const torch::nn::Module& module, int64_t bucket_bytes) {
-  std::ostringstream own;
-  own << "buckets of " << bucket_bytes << " bytes\n";
+  std::string own = fmt::format("buckets of {} bytes\n", bucket_bytes);
   for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
     for (const auto& item : named) {
-      own << item.key() << ' ' << layout_of(item.value())
-          << (item->requires_grad() ? "\n" : ", not trained\n");
+      own += fmt::format("{} {}{}\n", item.key(), layout_of(item.value()),
+                         item->requires_grad() ? "" : ", not trained");
     }
   }
-  own << "nothing more\n";
-  const std::vector<std::string> all = ranks.gather(own.str());
+  own += "nothing more\n";
+  const std::vector<std::string> all = ranks.gather(own);
   for (size_t rank = 1; rank < all.size(); ++rank) {
     std::istringstream first(all[0]);
     std::istringstream other(all[rank]);

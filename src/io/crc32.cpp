@@ -1,10 +1,6 @@
 #include "io/crc32.hpp"
 
-// zlib's library is wherever LibTorch runs, but its header often is not.
-extern "C" {
-unsigned long crc32_z(unsigned long crc, const unsigned char* bytes, size_t length);
-unsigned long crc32_combine(unsigned long first, unsigned long second, long second_length);
-}
+#include <zlib.h>
 
 namespace hearth::detail {
 

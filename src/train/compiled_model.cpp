@@ -1,11 +1,11 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
+#include <fmt/format.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/nn/module.h>
 
 #include <chrono>
-#include <iomanip>
 
 #include "train/compile.hpp"
 #include "train/mode_guard.hpp"
@@ -121,8 +121,9 @@ struct CompiledModel::State {
     }
     const auto [before, after] = time_both();
     const bool faster = after < 0.95 * before;
-    return {faster, c10::str(faster ? "traced and frozen: " : "tracing gains too little: ",
-                             std::setprecision(3), after, " ms against ", before, " ms")};
+    return {faster,
+            fmt::format("{}: {:.3g} ms against {:.3g} ms",
+                        faster ? "traced and frozen" : "tracing gains too little", after, before)};
   }
 
   const HardwareManager& hardware;

@@ -174,6 +174,7 @@ def test_a_bundle_holds_each_library_and_the_data(
     script(tmp_path / "tools" / "apt-cache", 'printf "%s\\n" "$4" libc6 libudev1 libboost1.74-dev')
     script(tmp_path / "tools" / "apt-get", 'shift; for name; do touch "$name.deb"; done')
     extract = 'mkdir -p "$3/usr/lib" "$3/usr/include/x86_64-linux-gnu/autogen"; '
+    extract += 'ln -sf "/usr/lib/${2##*/}.so.1" "$3/usr/lib/absolute.so"; '
     script(tmp_path / "tools" / "dpkg", extract + 'cp "$2" "$3/usr/lib/${2##*/}.so.1"')
     monkeypatch.setenv("PATH", str(tmp_path / "tools"), prepend=os.pathsep)
     monkeypatch.setenv("LD_LIBRARY_PATH", "")
@@ -187,6 +188,7 @@ def test_a_bundle_holds_each_library_and_the_data(
     packed = sorted(file.name.split(".")[0] for file in (there / "hwloc").rglob("*.so.1"))
     assert packed == ["libhwloc-dev", "libudev1"]
     assert (there / "hwloc" / "usr" / "include" / "autogen").is_dir()
+    assert (there / "zlib/usr/lib/absolute.so").resolve(strict=True).is_relative_to(there)
     assert (there / "data" / "cora" / "nodes.csv").exists()
     with pytest.raises(SystemExit, match="tar -xzf failed"):
         bundle.unpack(tmp_path / "tools" / "dpkg", there)

@@ -1,7 +1,7 @@
 // One HTML page with no scripts and no links.
+#include <fmt/format.h>
 #include <hearth/device/report.hpp>
 
-#include <iomanip>
 #include <span>
 
 #include "cli/bench/results.hpp"
@@ -66,7 +66,7 @@ struct Axis {
 };
 
 /// A long run keeps the lowest and the highest value of each column, so no spike is lost.
-void write_plot(std::ostream& out, const char* title, const std::vector<double>& values,
+void write_plot(std::string& out, const char* title, const std::vector<double>& values,
                 bool from_zero) {
   constexpr double kLeft = 52;
   constexpr size_t kColumns = 300;
@@ -74,17 +74,18 @@ void write_plot(std::ostream& out, const char* title, const std::vector<double>&
   const auto y = [&](double value) {
     return 170 - 160 * (value - axis.low) / (axis.high - axis.low);
   };
-  out << "<figure><figcaption>" << title
-      << R"(</figcaption><svg viewBox="0 0 360 192" role="img" aria-label=")" << title
-      << " at each step\">";
+  out += fmt::format("<figure><figcaption>{}</figcaption>", title);
+  out +=
+      fmt::format(R"(<svg viewBox="0 0 360 192" role="img" aria-label="{} at each step">)", title);
   for (int i = 0; i <= axis.lines; ++i) {
     const double value = std::round(axis.low / axis.tick + i) * axis.tick;
-    out << R"(<line x1="52" x2="352" y1=")" << y(value) << R"(" y2=")" << y(value)
-        << R"("/><text x="47" text-anchor="end" y=")" << y(value) + 4 << "\">" << value
-        << "</text>";
+    out += fmt::format(R"(<line x1="52" x2="352" y1="{0:.4g}" y2="{0:.4g}"/>)", y(value));
+    out += fmt::format(R"(<text x="47" text-anchor="end" y="{:.4g}">{:.4g}</text>)", y(value) + 4,
+                       value);
   }
-  out << R"(<text x="52" y="186">1</text><text x="352" y="186" text-anchor="end">step )"
-      << values.size() << "</text><path d=\"";
+  out += R"(<text x="52" y="186">1</text>)";
+  out += fmt::format(R"(<text x="352" y="186" text-anchor="end">step {}</text>)", values.size());
+  out += "<path d=\"";
   const size_t columns = std::min(kColumns, values.size());
   bool drawing = false;
   for (size_t column = 0; column < columns; ++column) {
@@ -94,50 +95,50 @@ void write_plot(std::ostream& out, const char* title, const std::vector<double>&
         std::ranges::all_of(part, [](double value) { return std::isfinite(value); });
     const double x = kLeft + static_cast<double>(kColumns * column) /
                                  static_cast<double>(std::max<size_t>(columns - 1, 1));
-    if (finite)
-      out << (drawing ? 'L' : 'M') << x << ' ' << y(std::ranges::min(part)) << 'V'
-          << y(std::ranges::max(part));
+    if (finite) {
+      out += fmt::format("{}{:.4g} {:.4g}V{:.4g}", drawing ? 'L' : 'M', x,
+                         y(std::ranges::min(part)), y(std::ranges::max(part)));
+    }
     drawing = finite;
   }
-  out << "\"/></svg></figure>\n";
+  out += "\"/></svg></figure>\n";
 }
 
-void write_summary(std::ostream& out, const BenchResults& results) {
-  out << "<div class=\"wide\"><table>\n";
-  const char* cell = "th>";
+void write_summary(std::string& out, const BenchResults& results) {
+  out += "<div class=\"wide\"><table>\n";
+  const char* cell = "th";
   for (const auto& row : summary_cells(results)) {
-    out << "<tr>";
-    for (const std::string& text : row) out << '<' << cell << escaped(text) << "</" << cell;
-    out << "</tr>\n";
-    cell = "td>";
+    out += "<tr>";
+    for (const std::string& text : row) out += fmt::format("<{0}>{1}</{0}>", cell, escaped(text));
+    out += "</tr>\n";
+    cell = "td";
   }
-  out << "</table></div>\n";
+  out += "</table></div>\n";
 }
 
 }  // namespace
 
 std::string as_html(const BenchResults& results) {
-  std::ostringstream out;
-  out << std::setprecision(4) << kHead << "<p>Data: " << escaped(results.data) << "</p>\n";
+  std::string out = fmt::format("{}<p>Data: {}</p>\n", kHead, escaped(results.data));
   write_summary(out, results);
-  if (results.comparison)
-    out << "<h2>Against the baseline</h2><pre>" << escaped(results.comparison->report())
-        << "</pre>\n";
+  if (results.comparison) {
+    out += fmt::format("<h2>Against the baseline</h2><pre>{}</pre>\n",
+                       escaped(results.comparison->report()));
+  }
   for (const WorkloadResult& r : results.workloads) {
-    out << "<h2>" << escaped(r.name) << "</h2>\n";
-    for (const std::string& line : remarks(r)) out << "<p>" << escaped(line) << "</p>\n";
+    out += fmt::format("<h2>{}</h2>\n", escaped(r.name));
+    for (const std::string& line : remarks(r)) out += fmt::format("<p>{}</p>\n", escaped(line));
     std::vector<double> mebibytes = r.peak_bytes;
     for (double& value : mebibytes) value /= 1 << 20;
-    out << "<div class=\"plots\">\n";
+    out += "<div class=\"plots\">\n";
     write_plot(out, "Step time in ms", r.step_ms.samples, /*from_zero=*/true);
     write_plot(out, "Loss", r.losses, /*from_zero=*/false);
     write_plot(out, "Peak memory in MiB", mebibytes, /*from_zero=*/true);
-    out << "</div>\n";
+    out += "</div>\n";
   }
-  out << "<h2>Hardware</h2><pre>"
-      << escaped(hardware_report(results.hardware.hardware(), results.hardware.settings()))
-      << "</pre></body></html>\n";
-  return out.str();
+  const std::string report =
+      hardware_report(results.hardware.hardware(), results.hardware.settings());
+  return out + fmt::format("<h2>Hardware</h2><pre>{}</pre></body></html>\n", escaped(report));
 }
 
 }  // namespace hearth::cli
