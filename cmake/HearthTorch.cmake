@@ -43,9 +43,6 @@ macro(_hearth_import_torch)
   find_package(Torch REQUIRED GLOBAL) # A project that fetches Hearth links these targets too.
   set(CMAKE_MESSAGE_LOG_LEVEL "${_hearth_log_level}")
   set_target_properties(hearth::torch PROPERTIES INTERFACE_LINK_LIBRARIES torch)
-  if(NOT HEARTH_TORCH_GPU STREQUAL "NONE")
-    set_target_properties(hearth::torch PROPERTIES INTERFACE_COMPILE_DEFINITIONS HEARTH_WITH_GPU_LIBTORCH)
-  endif()
 endmacro()
 
 # Defines the target hearth::torch. `gpu` is AUTO, CUDA, HIP or NONE. Sets:

@@ -42,6 +42,7 @@ hearth_add_test_objects(hearth_other_tests
   data/graph_files_test.cpp
   device/probe_test.cpp
   device/settings_test.cpp
+  distributed/data_parallel_test.cpp
   distributed/launch_test.cpp
   distributed/rank_state_test.cpp
   distributed/ranks_test.cpp
@@ -110,9 +111,6 @@ if(TARGET train_gat)
     target_link_options(${trainer}_emulated PRIVATE LINKER:--wrap=main)
   endforeach()
 endif()
-
-set_target_properties(hearth_data_parallel_check PROPERTIES EXCLUDE_FROM_ALL OFF)
-add_test(NAME data_parallel COMMAND hearth_data_parallel_check)
 
 # Stand-ins for NVML and ROCm SMI. Once a test has loaded one, its soname finds it.
 foreach(name nvidia-ml.so.1 rocm_smi64.so)

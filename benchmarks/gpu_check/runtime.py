@@ -27,6 +27,7 @@ PATTERNS = [
     "CompiledStep.*",
     "CompiledModel.*",
     "OneRank.*",
+    "DataParallel.*",
     "*OnAGpu.*",
 ]
 OPS_ON_A_CARD = "*/gpu"
