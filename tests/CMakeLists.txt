@@ -112,6 +112,12 @@ if(TARGET train_gat)
   endforeach()
 endif()
 
+# The released manual's snippets. As system headers, they need not pass today's warnings.
+add_executable(hearth_released_snippets released/snippets.cpp)
+target_include_directories(hearth_released_snippets SYSTEM PRIVATE released/manual)
+target_compile_options(hearth_released_snippets PRIVATE -O0)
+target_link_libraries(hearth_released_snippets PRIVATE hearth::hearth hearth::data)
+
 # Stand-ins for NVML and ROCm SMI. Once a test has loaded one, its soname finds it.
 foreach(name nvidia-ml.so.1 rocm_smi64.so)
   add_library(hearth_fake_${name} MODULE device/fake_smi.cpp)
@@ -126,7 +132,7 @@ gtest_discover_tests(hearth_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 N
                      WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-foreach(folder consumer distributed kernels parity programs)
+foreach(folder consumer distributed kernels parity programs released)
   add_test(NAME python.${folder} COMMAND Python3::Interpreter -m pytest tests/${folder}
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(python.${folder} PROPERTIES
