@@ -52,20 +52,25 @@ inline void read_index(const std::filesystem::path& file) {
   read_safetensors(index);
 }
 
+using Parser = void (*)(const std::filesystem::path&);
+
+inline const std::map<std::string, Parser> kParsers{
+    {"baseline", [](const auto& file) { read_baseline(file); }},
+    {"checkpoint", load_checkpoint},
+    {"edges", [](const auto& file) { data::read_edge_list(file); }},
+    {"index", read_index},
+    {"market",
+     [](const auto& file) {
+       data::format_time(data::summarize_market_data(file).first_time.value_or(0));
+     }},
+    {"matrix", [](const auto& file) { data::read_matrix_market(file); }},
+    {"optimizer", load_optimizer},
+    {"safetensors", [](const auto& file) { detail::read_checkpoint(file); }}};
+
 /// Returns the message of the error, or nothing if the file was read.
 inline std::string parse(const std::string& parser, const std::filesystem::path& file) {
-  const std::map<std::string, std::function<void()>> parsers{
-      {"baseline", [&] { read_baseline(file); }},
-      {"checkpoint", [&] { load_checkpoint(file); }},
-      {"edges", [&] { data::read_edge_list(file); }},
-      {"index", [&] { read_index(file); }},
-      {"market",
-       [&] { data::format_time(data::summarize_market_data(file).first_time.value_or(0)); }},
-      {"matrix", [&] { data::read_matrix_market(file); }},
-      {"optimizer", [&] { load_optimizer(file); }},
-      {"safetensors", [&] { detail::read_checkpoint(file); }}};
   try {
-    parsers.at(parser)();
+    kParsers.at(parser)(file);
   } catch (const c10::Error& error) {
     return error.what_without_backtrace();
   }
