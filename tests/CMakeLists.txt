@@ -86,9 +86,14 @@ target_link_libraries(hearth_tests PRIVATE hearth_op_tests hearth_other_tests he
 # The ops' tests again, on an emulator that is built with ASan and UBSan.
 add_executable(hearth_sanitized_tests)
 target_link_libraries(hearth_sanitized_tests PRIVATE hearth_op_tests hearth_emulator_sanitized)
-add_test(NAME sanitized COMMAND hearth_sanitized_tests --gtest_filter=Emulator.*:*/emulated_sm80:*/emulated_cdna_reversed
-         WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-set_tests_properties(sanitized PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 COST 200)
+foreach(filter Emulator.* */emulated_sm80 */emulated_cdna_reversed)
+  string(REGEX MATCH "[A-Za-z0-9_]+" name "${filter}")
+  add_test(NAME sanitized.${name} COMMAND hearth_sanitized_tests --gtest_filter=${filter}
+           WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  # GoogleTest succeeds when a filter matches nothing, or when all that it matches is skipped.
+  set_tests_properties(sanitized.${name} PROPERTIES FAIL_REGULAR_EXPRESSION "PASSED  \\] 0 tests" COST 200
+    ENVIRONMENT ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0)
+endforeach()
 
 # Programs for the Python tests and the benchmarks to drive.
 add_executable(hearth_weights_tool parity/weights_tool.cpp)

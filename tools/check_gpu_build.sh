@@ -54,7 +54,11 @@ else
 fi
 
 ! grep -qE "$atomics" "$work"/*.s || fail "a kernel adds floats atomically"
-[[ -s $work/usage ]] || fail "no kernels were found"
+for listing in "$work"/*.s; do
+  target=$(basename "$listing" .s)
+  grep -q "^$target " "$work/usage" || fail "no kernels were found for $target"
+done
+! grep -vE '^\S+ \S+ [0-9]+$' "$work/usage" || fail "the scratch memory of these kernels was not read"
 spill_budget=272 # The most that FlashAttention-2's kernels spill.
 spills=$(awk -v budget=$spill_budget '$3 > budget' "$work/usage" | c++filt)
 [[ -z $spills ]] || fail "these kernels spill more than $spill_budget bytes:"$'\n'"$spills"

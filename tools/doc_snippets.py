@@ -7,6 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
+UNCHECKED_LANGUAGES = ("", "cmake", "json", "text")
+
 # What a snippet may take as given.
 HEAD = """#include <hearth/data/dbn.hpp>
 #include <hearth/data/graph_files.hpp>
@@ -28,7 +30,10 @@ def main() -> None:
     parts = [HEAD]
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         text = page.read_text()
-        for block in re.finditer(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        blocks = list(re.finditer(r"^```(\S*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+        if 2 * len(blocks) != text.count("```"):
+            sys.exit(f"{page}: a code block is indented or not closed, so it cannot be checked")
+        for block in blocks:
             language, code = block.groups()
             if language == "python":
                 compile(code, page, "exec")
@@ -44,6 +49,8 @@ def main() -> None:
                     if whole
                     else f"void {name}() {{\n{placed}}}\n"
                 )
+            elif language not in UNCHECKED_LANGUAGES:
+                sys.exit(f"{page}: a code block is in {language!r}; expected cpp, python or sh")
     Path(sys.argv[1]).write_text("".join(parts))
 
 

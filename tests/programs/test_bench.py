@@ -30,7 +30,8 @@ def test_runs_everything_on_generated_data(programs, precision):
 
 @pytest.mark.skipif(not MINUTES.exists(), reason="no data; set HEARTH_DATA_DIR")
 def test_trains_on_real_bars(programs):
-    for data in (MINUTES, *(DATA_DIR / "dbn" / "nautilus").glob("*ohlcv*")):
+    (futures,) = (DATA_DIR / "dbn" / "nautilus").glob("*ohlcv*")
+    for data in (MINUTES, futures):
         result = programs.result(
             "hearth", "bench", "dqn", "ppo", "mamba2", "tft", *QUICK, "--data", data
         )
