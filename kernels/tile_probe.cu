@@ -1,4 +1,4 @@
-// A probe of the tile product, which tells a wrong lane layout from a wrong kernel.
+// A probe of the MMA, which tells a wrong lane layout from a wrong kernel.
 #include "platform/gpu/staging.cuh"
 #include "platform/gpu/tile.cuh"
 
@@ -9,7 +9,7 @@ namespace {
 template <class T>
 struct TileProbe {
   using S = Stored<T>;
-  using Tiles = Tile<T>;
+  using Mma = MmaFor<T>;
   static constexpr int kWidth = 64;
   static constexpr int kStride = staged_stride<S>(kWidth);
 
@@ -25,16 +25,16 @@ struct TileProbe {
     TileCopy<S, 3 * kTile, kWidth, kWave> copy;
     copy.begin(shared.rows, operands, kTile, 3 * kTile, kTile);
     copy.commit();
-    receive(copy);
-    TileGrid<T, 1, 1> dots{};
+    wait_for_tiles(copy);
+    AccumulatorGrid<T, 1, 1> dots{};
     dots.template add_dots<kWidth>(
-        kTile, [&](int, int d) { return Tiles::load_left(shared.rows + d, kStride); },
-        [&](int, int d) { return Tiles::load_right(shared.rows + kTile * kStride + d, kStride); });
-    TileGrid<T, 1, kWidth / kTile> totals{};
+        kTile, [&](int, int d) { return Mma::load_a(shared.rows + d, kStride); },
+        [&](int, int d) { return Mma::load_b(shared.rows + kTile * kStride + d, kStride); });
+    AccumulatorGrid<T, 1, kWidth / kTile> totals{};
     totals.add_weighted(dots, shared.rows + 2 * kTile * kStride, kStride, kTile);
     HEARTH_UNROLL
-    for (int r = 0; r < Tiles::kRows; ++r)
-      totals.store_weighted(r, out + Tiles::row(r) * kTile, kTile, 1);
+    for (int r = 0; r < Mma::kRows; ++r)
+      totals.store_weighted(r, out + Mma::row(r) * kTile, kTile, 1);
   }
 };
 

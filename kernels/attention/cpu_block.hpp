@@ -1,4 +1,5 @@
-// What both directions do with one block on the CPU.
+// What forward and backward do with one 64 x 64 block of scores on the CPU. params.hpp has the
+// mathematics.
 //
 // Scores are held as [key][query], with the queries in the lanes. So the softmax runs down columns
 // and needs no sums across lanes, and keys and values enter the products as they lie in memory.
@@ -13,19 +14,20 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 
 using attention::kBlock;
 
+/// A block's empty parts are skipped in strips of this many keys or queries.
 inline constexpr int kStrip = kProductColumns;
-inline constexpr int64_t kSquare = int64_t{kBlock} * kBlock;
+inline constexpr int64_t kBlockScores = int64_t{kBlock} * kBlock;
 
 HEARTH_INLINE int64_t padded_width(const attention::Problem& p) {
   return round_up<int64_t>(p.width, kStrip);
 }
 
-/// Keys `top` to `bottom` by queries `left` to `right`, ends excluded.
+/// A part of a block. The ends are excluded.
 struct Rectangle {
-  int top;
-  int bottom;
-  int left;
-  int right;
+  int key_begin;
+  int key_end;
+  int query_begin;
+  int query_end;
 };
 
 /// The part of a block that has to be computed, as rectangles of whole strips.
@@ -37,23 +39,25 @@ struct BlockShape {
       rectangles[count++] = {0, key_count, 0, columns};
       return;
     }
-    bits = plan.bits + (2 * int64_t{pattern} + 1) * kBlock;
-    for (int top = 0; top < key_count; top += kStrip) {
-      const int bottom = min(top + kStrip, key_count);
-      uint64_t any = 0;
-      uint64_t hidden = 0;
-      for (int key = top; key < bottom; ++key) {
-        any |= bits[key];
-        hidden |= uint64_t{bits[key] == 0} << key;
+    bits = plan.bits + (attention::kPatternSides * int64_t{pattern} + attention::kByKey) * kBlock;
+    for (int begin = 0; begin < key_count; begin += kStrip) {
+      const int end = min(begin + kStrip, key_count);
+      uint64_t seeing_queries = 0;
+      uint64_t hidden_keys = 0;
+      for (int key = begin; key < end; ++key) {
+        seeing_queries |= bits[key];
+        hidden_keys |= uint64_t{bits[key] == 0} << key;
       }
-      any &= ~uint64_t{0} >> (kBlock - query_count);
-      if (any == 0) continue;
-      unseen |= hidden;
-      const Rectangle strip{top, bottom, __builtin_ctzll(any) / kStrip * kStrip,
-                            round_up(kBlock - __builtin_clzll(any), kStrip)};
+      seeing_queries &= ~uint64_t{0} >> (kBlock - query_count);  // Drops those past the end.
+      if (seeing_queries == 0) continue;
+      unseen |= hidden_keys;
+      // From the first to the last of those queries, widened to whole strips.
+      const Rectangle strip{begin, end, __builtin_ctzll(seeing_queries) / kStrip * kStrip,
+                            round_up(kBlock - __builtin_clzll(seeing_queries), kStrip)};
       Rectangle& last = rectangles[max(count - 1, 0)];
-      if (count > 0 && last.bottom == top && last.left == strip.left && last.right == strip.right) {
-        last.bottom = bottom;
+      if (count > 0 && last.key_end == begin && last.query_begin == strip.query_begin &&
+          last.query_end == strip.query_end) {
+        last.key_end = end;
       } else {
         rectangles[count++] = strip;
       }
@@ -93,7 +97,11 @@ HEARTH_INLINE V select_by_bits(uint64_t bits, V kept, V other) {
 template <class A>
 struct Arena {
   A* next;
-  HEARTH_INLINE A* take(int64_t count) { return (next += count) - count; }
+  HEARTH_INLINE A* take(int64_t count) {
+    A* const part = next;
+    next += count;
+    return part;
+  }
 };
 
 /// A block of queries of one head.
@@ -115,7 +123,7 @@ struct QueryBlock {
   int64_t first;
   int count;
   DropoutMask mask;
-  uint32_t row_keys[kBlock];
+  uint32_t row_keys[kBlock];  ///< Dropout's hash of each query.
 };
 
 /// A block of keys and their values, as dense rows of the accumulator type.
@@ -143,12 +151,13 @@ struct KeyBlock {
     for (int j = 0; j < kBlock; ++j) column_keys[j] = mask.column_key(first + j);
   }
 
-  /// `keys` or `values`, fit to be summed with weights that are zero for the `unseen` keys. If one
-  /// of those is not finite, the result is a cleared copy in `buffer`, which may be `rows` itself.
-  [[gnu::noinline]] const A* summable(const attention::Problem& p, const A* rows, uint64_t unseen,
-                                      A* buffer) const {
+  /// Returns `rows`, which are `keys` or `values`, if those of the `unseen` keys are finite. If
+  /// not, a weight of zero would not cancel them, so this returns a copy in `buffer` in which
+  /// they are zeros. `buffer` may be `rows` itself.
+  [[gnu::noinline]] const A* without_hidden_nan(const attention::Problem& p, const A* rows,
+                                                uint64_t unseen, A* buffer) const {
     const int64_t stride = padded_width(p);
-    Vec<A> zero_or_nan{};
+    Vec<A> zero_or_nan{};  // x * 0 is NaN unless x is finite.
     A rest = 0;
     for (uint64_t left = unseen; left != 0; left &= left - 1) {
       const A* row = rows + __builtin_ctzll(left) * stride;
@@ -168,7 +177,7 @@ struct KeyBlock {
   int count;
   const A* keys;
   const A* values;
-  uint32_t column_keys[kBlock];
+  uint32_t column_keys[kBlock];  ///< Dropout's hash of each key.
 };
 
 /// Copies a block's rows of `view` times `scale` to `rows`, padded with zeros, and transposes them
@@ -194,25 +203,42 @@ template <class T>
   copy_rows(rows, stride, view.row<T>(q.b, q.h, q.first), view.row_stride, q.count, p.width, scale);
 }
 
-/// `square` [key][query] = `rows` [key][width] times `columns` [width][query], within the shape.
+/// `scores` [key][query] = `rows` [key][width] times `columns` [width][query], within the shape.
 template <class A>
-HEARTH_INLINE void multiply_into_square(const attention::Problem& p, const BlockShape& shape,
-                                        const A* rows, const A* columns, A* square) {
+HEARTH_INLINE void dot_products(const attention::Problem& p, const BlockShape& shape, const A* rows,
+                                const A* columns, A* scores) {
   const int64_t stride = padded_width(p);
   for (const Rectangle& r : shape) {
-    multiply<A>({r.bottom - r.top, r.right - r.left, p.width, rows + r.top * stride, stride, 1,
-                 columns + r.left, kBlock, square + r.top * kBlock + r.left, kBlock});
+    multiply<A>({.rows = r.key_end - r.key_begin,
+                 .columns = r.query_end - r.query_begin,
+                 .depth = p.width,
+                 .a = rows + r.key_begin * stride,
+                 .a_row = stride,
+                 .a_column = 1,
+                 .b = columns + r.query_begin,
+                 .b_row = kBlock,
+                 .c = scores + r.key_begin * kBlock + r.query_begin,
+                 .c_row = kBlock});
   }
 }
 
-/// `columns` [width][query] += the transpose of `rows` [key][width], times `square`.
+/// `columns` [width][query] += the transpose of `rows` [key][width], times `scores`.
 template <class A>
-HEARTH_INLINE void add_to_columns(const attention::Problem& p, const BlockShape& shape,
-                                  const A* rows, const A* square, A* columns) {
+HEARTH_INLINE void add_weighted_rows(const attention::Problem& p, const BlockShape& shape,
+                                     const A* rows, const A* scores, A* columns) {
   const int64_t stride = padded_width(p);
   for (const Rectangle& r : shape) {
-    multiply<A>({p.width, r.right - r.left, r.bottom - r.top, rows + r.top * stride, 1, stride,
-                 square + r.top * kBlock + r.left, kBlock, columns + r.left, kBlock, true});
+    multiply<A>({.rows = p.width,
+                 .columns = r.query_end - r.query_begin,
+                 .depth = r.key_end - r.key_begin,
+                 .a = rows + r.key_begin * stride,
+                 .a_row = 1,
+                 .a_column = stride,
+                 .b = scores + r.key_begin * kBlock + r.query_begin,
+                 .b_row = kBlock,
+                 .c = columns + r.query_begin,
+                 .c_row = kBlock,
+                 .accumulate = true});
   }
 }
 
@@ -221,12 +247,12 @@ template <class B, class A>
 HEARTH_INLINE void add_bias(const attention::Problem& p, const QueryBlock& q, const KeyBlock<A>& k,
                             Rectangle r, A* scores) {
   const B* bias = p.bias.row<B>(q.b, q.h, q.first) + k.first * p.bias_key_stride;
-  r.right = min(r.right, q.count);
-  const int keys = p.bias_key_stride == 1 ? (r.bottom - r.top) / kStrip * kStrip : 0;
-  const int strips_end = r.left + (r.right - r.left) / kStrip * kStrip;
-  for (int i = r.left; i < strips_end; i += kStrip) {
+  r.query_end = min(r.query_end, q.count);
+  const int keys = p.bias_key_stride == 1 ? (r.key_end - r.key_begin) / kStrip * kStrip : 0;
+  const int strips_end = r.query_begin + (r.query_end - r.query_begin) / kStrip * kStrip;
+  for (int i = r.query_begin; i < strips_end; i += kStrip) {
     alignas(64) A strip[kBlock * kStrip];
-    const B* from = bias + i * p.bias.row_stride + r.top;
+    const B* from = bias + i * p.bias.row_stride + r.key_begin;
     if constexpr (std::is_same_v<B, A>) {
       transpose(from, p.bias.row_stride, strip, kStrip, kStrip, keys);
     } else {
@@ -235,29 +261,34 @@ HEARTH_INLINE void add_bias(const attention::Problem& p, const QueryBlock& q, co
       transpose(widened, kBlock, strip, kStrip, kStrip, keys);
     }
     for (int j = 0; j < keys; ++j) {
-      A* to = scores + (r.top + j) * kBlock + i;
+      A* to = scores + (r.key_begin + j) * kBlock + i;
       for (int c = 0; c < kStrip; c += kLanes<A>)
         store(to + c, load<kLanes<A>>(to + c) + load<kLanes<A>>(strip + j * kStrip + c));
     }
   }
-  for (int i = r.left; i < r.right; ++i) {
-    for (int j = i < strips_end ? r.top + keys : r.top; j < r.bottom; ++j)
+  // What the whole strips left over, one entry at a time.
+  for (int i = r.query_begin; i < r.query_end; ++i) {
+    for (int j = i < strips_end ? r.key_begin + keys : r.key_begin; j < r.key_end; ++j)
       scores[j * kBlock + i] += load<1>(bias + i * p.bias.row_stride + j * p.bias_key_stride);
   }
 }
 
 /// Adds the bias to the products of a block. Entries that the mask drops become -inf.
 template <class T, class A = Accumulator<T>>
-[[gnu::noinline]] void finish_scores(const attention::Problem& p, const QueryBlock& q,
-                                     const KeyBlock<A>& k, const BlockShape& shape, A* scores) {
+[[gnu::noinline]] void apply_bias_and_mask(const attention::Problem& p, const QueryBlock& q,
+                                           const KeyBlock<A>& k, const BlockShape& shape,
+                                           A* scores) {
   constexpr int W = kLanes<A>;
   for (const Rectangle& r : shape) {
     if (p.bias.data != nullptr) {
-      std::is_same_v<T, A> || p.bias_has_accumulator_type ? add_bias<A>(p, q, k, r, scores)
-                                                          : add_bias<T>(p, q, k, r, scores);
+      if (std::is_same_v<T, A> || p.bias_has_accumulator_type) {
+        add_bias<A>(p, q, k, r, scores);
+      } else {
+        add_bias<T>(p, q, k, r, scores);
+      }
     }
-    for (int j = r.top; shape.bits != nullptr && j < r.bottom; ++j) {
-      for (int i = r.left; i < r.right; i += W) {
+    for (int j = r.key_begin; shape.bits != nullptr && j < r.key_end; ++j) {
+      for (int i = r.query_begin; i < r.query_end; i += W) {
         A* at = scores + j * kBlock + i;
         store(at, select_by_bits(shape.bits[j] >> i, load<W>(at),
                                  splat<Vec<A>>(-static_cast<A>(__builtin_inf()))));
@@ -268,8 +299,8 @@ template <class T, class A = Accumulator<T>>
 
 /// The dropout factors of key `j` and the queries from `i`.
 template <class A>
-HEARTH_INLINE Vec<A> keep_factors(const QueryBlock& q, const KeyBlock<A>& k, int i, int j,
-                                  A scale) {
+HEARTH_INLINE Vec<A> dropout_factors(const QueryBlock& q, const KeyBlock<A>& k, int i, int j,
+                                     A scale) {
   const auto keys = load_raw<Vec<uint32_t, kLanes<A>>>(q.row_keys + i) ^ k.column_keys[j];
   return q.mask.keeps(keys) ? splat<Vec<A>>(scale) : Vec<A>{};
 }

@@ -1,4 +1,6 @@
-// Forward on the CPU. A task is one block of queries of one head, and visits its listed key blocks.
+// Forward on the CPU: out = softmax(scale * Q Kᵀ + bias) V, as params.hpp has it. One thread takes
+// a block of queries of one head through the key blocks that the plan lists. For each it computes
+// the scores, advances the online softmax, rescales the output so far, and adds P V.
 #pragma once
 
 #include "attention/cpu_layouts.hpp"
@@ -7,14 +9,15 @@
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
 HEARTH_INLINE int64_t forward_scratch_per_thread(const attention::Problem& p) {
-  return kSquare + 4 * padded_width(p) * kBlock;
+  constexpr int kRowBuffers = 4;  // q, the output, k and v
+  return kBlockScores + kRowBuffers * padded_width(p) * kBlock;
 }
 
 /// The softmax of a block of queries so far, with a query in each lane.
 template <class A>
 struct alignas(64) BlockSoftmax {
   OnlineSoftmax<A, Vec<A>> vectors[kBlock / kLanes<A>];
-  A factors[kBlock];  ///< What the totals are to be multiplied by next.
+  A factors[kBlock];  ///< What the output is to be multiplied by next.
 };
 
 /// Turns `scores` into exponentials, and rescales their sums where a maximum rose.
@@ -28,27 +31,28 @@ template <class A>
   const auto keep_scale = static_cast<A>(p.dropout.scale);
   for (int i = 0; i < q.count; i += W) {
     OnlineSoftmax<A, V>& running = softmax.vectors[i / W];
-    V top = running.top;
-    V other = top;  // A second chain, to hide the latency of the first.
+    V row_max = running.row_max;
+    V second_max = row_max;  // A second chain, to hide the latency of the first.
     for (const Rectangle& r : shape) {
-      if (i < r.left || i >= r.right) continue;
-      for (int j = r.top; j < r.bottom; j += 2) {
-        top = max(top, load<W>(scores + j * kBlock + i));
-        other = max(other, load<W>(scores + min(j + 1, r.bottom - 1) * kBlock + i));
+      if (i < r.query_begin || i >= r.query_end) continue;
+      for (int j = r.key_begin; j < r.key_end; j += 2) {
+        row_max = max(row_max, load<W>(scores + j * kBlock + i));
+        second_max = max(second_max, load<W>(scores + min(j + 1, r.key_end - 1) * kBlock + i));
       }
     }
-    OnlineSoftmax<A, V> block{.top = max(top, other)};  // Summed apart, which rounds less.
+    OnlineSoftmax<A, V> block{.row_max =
+                                  max(row_max, second_max)};  // Summed apart, which rounds less.
     for (const Rectangle r : shape) {
-      if (i < r.left || i >= r.right) continue;
-      for (int j = r.top; j < r.bottom; ++j) {
+      if (i < r.query_begin || i >= r.query_end) continue;
+      for (int j = r.key_begin; j < r.key_end; ++j) {
         A* at = scores + j * kBlock + i;
-        const V e = block.add(load<W>(at), exp<V>);
-        store(at, dropout ? e * keep_factors(q, k, i, j, keep_scale) : e);
+        const V weight = block.add(load<W>(at), exp<V>);
+        store(at, dropout ? weight * dropout_factors(q, k, i, j, keep_scale) : weight);
       }
     }
-    const V shrink = running.raise(block.top, exp<V>);
-    running.sum += block.sum;
-    store(softmax.factors + i, shrink);
+    const V rescale = running.raise_max(block.row_max, exp<V>);
+    running.sum += block.sum;  // `merge`, whose factor would be 1.
+    store(softmax.factors + i, rescale);
   }
 }
 
@@ -58,13 +62,13 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
   using A = Accumulator<T>;
   constexpr int W = kLanes<A>;
   const int64_t size = padded_width(p) * kBlock;
-  A* scores = arena.take(kSquare);
+  A* scores = arena.take(kBlockScores);
   const Layout layout{p, q, arena.take(size), arena.take(size)};
   A* rows = arena.take(2 * size);
   layout.load_queries(rows);
-  fill_zeros(layout.totals, size);
+  fill_zeros(layout.output, size);
   if constexpr (std::is_same_v<Layout, WidthInLanes<T>>)
-    fill_zeros(scores, kSquare);  // for the idle lanes
+    fill_zeros(scores, kBlockScores);  // for the idle lanes
   BlockSoftmax<A> softmax{};
 
   const attention::BlockLists& lists = p.plan.by_query;
@@ -74,24 +78,24 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
     k.template load<T>(p, q.b, q.h / p.group(), lists.blocks[entry], rows);
     const BlockShape shape(p.plan, lists.patterns[entry], k.count, q.count);
     layout.multiply_keys(k, shape, scores);
-    finish_scores<T>(p, q, k, shape, scores);
+    apply_bias_and_mask<T>(p, q, k, shape, scores);
     advance_softmax(p, q, k, shape, softmax, scores);
-    layout.scale_totals(softmax.factors);
-    if (shape.unseen != 0) k.values = k.summable(p, k.values, shape.unseen, rows + size);
+    layout.scale_output(softmax.factors);
+    if (shape.unseen != 0) k.values = k.without_hidden_nan(p, k.values, shape.unseen, rows + size);
     layout.add_values(k, shape, scores);
   }
 
-  alignas(64) A tops[kBlock];
+  alignas(64) A row_maxima[kBlock];
   for (int i = 0; i < q.count; i += W) {
-    store(tops + i, softmax.vectors[i / W].top);
+    store(row_maxima + i, softmax.vectors[i / W].row_max);
     store(softmax.factors + i, softmax.vectors[i / W].normalizer());
   }
-  layout.scale_totals(softmax.factors);
-  layout.store_totals(f.out, rows);
-  A* stats = static_cast<A*>(f.stats) + 2 * p.query_index(q.b, q.h, q.first);
+  layout.scale_output(softmax.factors);
+  layout.store_output(f.out, rows);
+  A* stats = static_cast<A*>(f.stats) + attention::kStats * p.query_index(q.b, q.h, q.first);
   for (int i = 0; i < q.count; ++i) {
-    stats[2 * i] = tops[i];
-    stats[2 * i + 1] = softmax.factors[i];
+    stats[attention::kStats * i + attention::kRowMax] = row_maxima[i];
+    stats[attention::kStats * i + attention::kNormalizer] = softmax.factors[i];
   }
 }
 
@@ -101,9 +105,12 @@ template <class F>
 HEARTH_INLINE void for_each_query_block(const attention::Problem& p, const F& body) {
   const int64_t blocks = p.query_blocks();
   const int64_t total = p.batch * p.heads * blocks;
-  const int64_t run = min<int64_t>(total / (16 * thread_count()) + 1, 32);
-  parallel_tasks(ceil_div(total, run), [&](int64_t task, int thread) {
-    for (int64_t n = task * run; n < min((task + 1) * run, total); ++n) {
+  constexpr int kTasksPerThread = 16;
+  constexpr int64_t kMostPerTask = 32;
+  const int64_t per_task = min(total / (kTasksPerThread * thread_count()) + 1, kMostPerTask);
+  parallel_tasks(ceil_div(total, per_task), [&](int64_t task, int thread) {
+    for (int64_t n = task * per_task; n < min((task + 1) * per_task, total); ++n) {
+      // n counts through [batch][head][block, from the last].
       body(QueryBlock(p, n / blocks / p.heads, n / blocks % p.heads, blocks - 1 - n % blocks),
            thread);
     }

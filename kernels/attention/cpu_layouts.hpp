@@ -1,11 +1,11 @@
-// The two ways in which forward on the CPU holds a block's queries and their running totals.
+// The two ways in which forward on the CPU holds a block's queries and their output so far.
 #pragma once
 
 #include "attention/cpu_block.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-/// The usual layout of a block: queries and totals as [width][query].
+/// The usual layout of a block: queries and output as [width][query].
 template <class T, class A = Accumulator<T>>
 struct QueriesInLanes {
   HEARTH_INLINE void load_queries(A* spare) const {
@@ -13,31 +13,31 @@ struct QueriesInLanes {
   }
 
   HEARTH_INLINE void multiply_keys(const KeyBlock<A>& k, const BlockShape& shape, A* scores) const {
-    multiply_into_square(p, shape, k.keys, queries, scores);
+    dot_products(p, shape, k.keys, queries, scores);
   }
 
-  HEARTH_INLINE void scale_totals(const A* factors) const {
+  HEARTH_INLINE void scale_output(const A* factors) const {
     constexpr int W = kLanes<A>;
-    A* const end = totals + p.width * kBlock;
+    A* const end = output + p.width * kBlock;
     for (int i = 0; i < q.count; i += W) {
       const Vec<A> factor = load<W>(factors + i);
-      for (A* at = totals + i; at < end; at += kBlock) store(at, load<W>(at) * factor);
+      for (A* at = output + i; at < end; at += kBlock) store(at, load<W>(at) * factor);
     }
   }
 
   HEARTH_INLINE void add_values(const KeyBlock<A>& k, const BlockShape& shape,
                                 const A* scores) const {
-    add_to_columns(p, shape, k.values, scores, totals);
+    add_weighted_rows(p, shape, k.values, scores, output);
   }
 
-  HEARTH_INLINE void store_totals(const attention::View& out, A* spare) const {
-    store_query_rows<T>(p, out, q, 1, spare, totals);
+  HEARTH_INLINE void store_output(const attention::View& out, A* spare) const {
+    store_query_rows<T>(p, out, q, 1, spare, output);
   }
 
   const attention::Problem& p;
   const QueryBlock& q;
   A* queries;
-  A* totals;
+  A* output;
 };
 
 /// For a few queries, as in decoding, which would leave most lanes idle: [query][width]. Its dot
@@ -47,7 +47,9 @@ struct WidthInLanes {
   static constexpr int W = kLanes<A>;
 
   HEARTH_INLINE static bool suits(const attention::Problem& p, const QueryBlock& q) {
-    return q.count <= 8 && p.width % W == 0 && p.width >= 4 * q.count;
+    constexpr int kMostQueries = 8;
+    constexpr int kLeastWidthPerQuery = 4;
+    return q.count <= kMostQueries && p.width % W == 0 && p.width >= kLeastWidthPerQuery * q.count;
   }
 
   HEARTH_INLINE void load_queries(A* /*spare*/) const {
@@ -61,8 +63,8 @@ struct WidthInLanes {
     const int64_t stride = padded_width(p);
     const int64_t width = p.width;
     for (const Rectangle& r : shape) {
-      for (int j = r.top; j < r.bottom; j += kKeys) {
-        const int last = min(kKeys, r.bottom - j) - 1;
+      for (int j = r.key_begin; j < r.key_end; j += kKeys) {
+        const int last = min(kKeys, r.key_end - j) - 1;
         for (int i = 0; i < q.count; ++i) {
           Vec<A> sums[kKeys] = {};
           for (int64_t d = 0; d < width; d += W) {
@@ -74,17 +76,16 @@ struct WidthInLanes {
 #pragma GCC unroll 8
           for (int n = 0; n < kKeys; ++n) scores[(j + n) * kBlock + i] = sum_lanes(sums[n]);
         }
-        // Their turn comes next, and the product will take them in an order that no prefetcher
-        // follows.
-        for (int64_t at = 0; at < (last + 1) * stride; at += 16)
+        // P V reads these values next, in an order that no hardware prefetcher follows.
+        for (int64_t at = 0; at < (last + 1) * stride; at += kFloatsPerLine)
           prefetch(k.values + j * stride + at);
       }
     }
   }
 
-  HEARTH_INLINE void scale_totals(const A* factors) const {
+  HEARTH_INLINE void scale_output(const A* factors) const {
     for (int i = 0; i < q.count; ++i) {
-      for (A* at = totals + i * p.width; at < totals + (i + 1) * p.width; at += W)
+      for (A* at = output + i * p.width; at < output + (i + 1) * p.width; at += W)
         store(at, load<W>(at) * factors[i]);
     }
   }
@@ -93,20 +94,29 @@ struct WidthInLanes {
                                 const A* scores) const {
     const int64_t stride = padded_width(p);
     for (const Rectangle& r : shape) {
-      multiply<A>({q.count, p.width, r.bottom - r.top, scores + r.top * kBlock, 1, kBlock,
-                   k.values + r.top * stride, stride, totals, p.width, true});
+      multiply<A>({.rows = q.count,
+                   .columns = p.width,
+                   .depth = r.key_end - r.key_begin,
+                   .a = scores + r.key_begin * kBlock,
+                   .a_row = 1,
+                   .a_column = kBlock,
+                   .b = k.values + r.key_begin * stride,
+                   .b_row = stride,
+                   .c = output,
+                   .c_row = p.width,
+                   .accumulate = true});
     }
   }
 
-  HEARTH_INLINE void store_totals(const attention::View& out, A* /*spare*/) const {
-    copy_rows(totals, p.width, out.row<T>(q.b, q.h, q.first), out.row_stride, q.count, p.width,
+  HEARTH_INLINE void store_output(const attention::View& out, A* /*spare*/) const {
+    copy_rows(output, p.width, out.row<T>(q.b, q.h, q.first), out.row_stride, q.count, p.width,
               A{1});
   }
 
   const attention::Problem& p;
   const QueryBlock& q;
   A* queries;
-  A* totals;
+  A* output;
 };
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -17,7 +17,9 @@ void launch_pass(const Problem& p, const Backward& g, int64_t heads, int64_t len
 
 }  // namespace
 
-int64_t backward_scratch_size(const Problem& p) { return p.batch * p.heads * p.queries * kRecord; }
+int64_t backward_scratch_size(const Problem& p) {
+  return p.batch * p.heads * p.queries * kRecordWords;
+}
 
 void backward(const Problem& p, const Backward& g, void* stream) {
   with_variant(p, [&]<class T, int Width>(T, std::integral_constant<int, Width>) {

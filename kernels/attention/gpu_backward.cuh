@@ -1,24 +1,28 @@
-// Backward on the GPU, without atomics: one launch whose blocks own queries makes dq, and one whose
-// blocks own keys makes dk and dv. Both are the same code, with the sides exchanged.
+// Backward on the GPU, after FlashAttention-2. With G the gradient of the output, each step
+// recomputes P from the scores, and then, as in params.hpp:
+//   dP = G Vᵀ,   dS = P * (dP - delta),   dQ += dS K,   dK += dSᵀ Q,   dV += Pᵀ G
+// There are three launches, and no atomics. The first writes a record for each query. In the
+// second, thread blocks own queries and make dq. In the third they own keys and make dk and dv.
+// The last two are the same code, with the sides exchanged.
 #pragma once
 
 #include "attention/gpu_block.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU::attention {
 
-/// What an entry needs of its query.
+/// What backward needs of a query, in one load.
 struct QueryRecord {
-  float top;
+  float row_max;
   float log2_normalizer;
   float delta;
   uint32_t dropout_key;
 };
 
-/// The values of scratch memory in a record.
-inline constexpr int kRecord = 4;
+/// A record's size in 32-bit words.
+inline constexpr int kRecordWords = 4;
 
 HEARTH_DEVICE QueryRecord load_record(const void* from) {
-  return bit_cast<QueryRecord>(load_words<kRecord>(from));
+  return bit_cast<QueryRecord>(load_words<kRecordWords>(from));
 }
 
 /// Fills the scratch memory with the records, with a lane group for each query.
@@ -34,8 +38,8 @@ struct BackwardRecords : FlatKernel {
     const LaneGroup group{kGroup};
     const int64_t query = thread_in(block) / kGroup;
     int64_t b = query;
-    const int position = take(b, static_cast<int>(p.queries));
-    const int head = take(b, static_cast<int>(p.heads));
+    const int position = pop_coordinate(b, static_cast<int>(p.queries));
+    const int head = pop_coordinate(b, static_cast<int>(p.heads));
     if (b >= p.batch) return;
     const S* out = g.out.row<S>(b, head, position);
     const S* grad = g.grad_out.row<S>(b, head, position);
@@ -44,17 +48,17 @@ struct BackwardRecords : FlatKernel {
       delta += dot(load_floats<kPack>(out + d), load_floats<kPack>(grad + d));
     delta = group.sum(delta);
     if (group.rank() != 0) return;
-    const auto stats = load_pack<2>(static_cast<const float*>(g.stats) + 2 * query);
-    const QueryRecord record{stats[0], log2f(stats[1]), delta,
+    const auto stats = load_pack<kStats>(static_cast<const float*>(g.stats) + kStats * query);
+    const QueryRecord record{stats[kRowMax], log2f(stats[kNormalizer]), delta,
                              DropoutMask(p.dropout).row_key(query)};
-    store_pack(static_cast<uint32_t*>(g.scratch) + query * kRecord,
-               bit_cast<Words<kRecord>>(record));
+    store_pack(static_cast<uint32_t*>(g.scratch) + query * kRecordWords,
+               bit_cast<Words<kRecordWords>>(record));
   }
 };
 
 /// Keeps a row's ds within half precision's normal range, for a unit that flushes subnormals. The
 /// size of ds follows the loss's, so the factor is a power of two that falls as larger values come.
-struct GradientLift {
+struct GradientUpscale {
   static constexpr float kLimit = 32768;
   static constexpr uint32_t kExponentBits = 0x7f800000;
 
@@ -64,73 +68,81 @@ struct GradientLift {
     return largest * factor > kLimit;
   }
 
-  /// Leaves room for values 4 to 8 times `largest`. Returns the factor for what is summed so far.
+  /// Lowers the factor to leave room for 4 to 8 times `largest`. Returns new factor / old factor.
   HEARTH_DEVICE float lower_for(float largest) {
     if (!overflows(largest)) return 1;
     const float before = factor;
-    factor = kLimit / 8 / bit_cast<float>(bit_cast<uint32_t>(largest) & kExponentBits);
+    const auto power_of_two = bit_cast<float>(bit_cast<uint32_t>(largest) & kExponentBits);
+    factor = kLimit / 8 / power_of_two;
     return factor / before;
   }
 };
 
+/// Makes dq, or with `ForKeys` dk and dv. Where a name reads "x or y", x is for dq.
 template <class T, int Width, bool ForKeys>
 struct BackwardPass
     : Tiling<T, Width, ForKeys ? AttentionPass::KeyGradients : AttentionPass::QueryGradients> {
   using Base =
       Tiling<T, Width, ForKeys ? AttentionPass::KeyGradients : AttentionPass::QueryGradients>;
   using S = Stored<T>;
-  using Tiles = Tile<T>;
+  using Mma = MmaFor<T>;
   using Scores = typename Base::Scores;
-  using Totals = typename Base::Totals;
+  using Accumulators = typename Base::Accumulators;
   using Shared = typename Base::Shared;
-  using Resident = typename Base::Resident;
-  using Rows = OwnRows<false>;
+  using OwnOperand = typename Base::OwnOperand;
+  using Rows = OwnRows</*Packed=*/false>;
   static constexpr int kStep = Base::kStep;
   static constexpr int kStride = Base::kStride;
   static constexpr int kBuffers = staging_buffers(kArchitecture);
 
-  static constexpr bool kRoundsToHalf = std::is_same_v<T, Half> && !Tiles::kPlain;
-  /// Lifts p clear of half precision's subnormals.
-  static constexpr float kWeightLift = kRoundsToHalf ? 16384 : 1;
-  static constexpr bool kLiftsGradients = kRoundsToHalf && kAbilities.flushes_half;
-  /// Values that no query sees are cleared either in their products with g, or in their copy where
-  /// that passes through registers. Each takes fewer instructions on its cards.
+  static constexpr bool kRoundsToHalf = std::is_same_v<T, Half> && !Mma::kIsFallback;
+  /// Multiplies p, to keep it clear of half precision's subnormals.
+  static constexpr float kWeightUpscale = kRoundsToHalf ? 16384 : 1;
+  static constexpr bool kUpscalesGradients = kRoundsToHalf && kAbilities.flushes_half;
+  /// NaN in a value that no query sees must not spread. Either its products <g, v> are cleared, or
+  /// the value is, while its copy passes through registers. Each is the cheaper on its cards.
   static constexpr bool kClearsProducts = ForKeys || kAbilities.async_copies;
 
+  /// The two arrays of which a thread block owns rows.
+  struct OwnPair {
+    OwnOperand q_or_k;
+    OwnOperand grad_out_or_v;
+  };
+
   struct State {
-    Totals scores{};  ///< dq or dk
-    Totals values{};  ///< dv
-    GradientLift lifts[Scores::kRows];
+    Accumulators grad_q_or_k{};
+    Accumulators grad_v{};
+    GradientUpscale upscales[Scores::kRows];
     QueryRecord records[Scores::kRows];  ///< Where the block owns queries.
   };
 
   /// Copies the streamed pair: k and v, or q and grad_out. A streamed query's record goes to the
   /// spare bytes behind its row of q.
   struct Stream {
-    const View& first_view;
-    const View& second_view;
-    const S* first;
-    const S* second;
+    const View& k_or_q_view;
+    const View& v_or_grad_view;
+    const S* k_or_q;
+    const S* v_or_grad;
     const S* records;
-    typename Base::template Copy<kStep> first_copy;
-    typename Base::template Copy<kStep> second_copy;
+    typename Base::template Copy<kStep> k_or_q_copy;
+    typename Base::template Copy<kStep> v_or_grad_copy;
     typename Base::template Copy<kStep, kPackSize<S>> record_copy;
 
     HEARTH_DEVICE void begin(S* to, const Visit& visit, int width) {
-      Base::begin(first_copy, to, first, first_view, visit, width);
-      Base::begin(second_copy, to + kStep * kStride, second, second_view, visit, width);
+      Base::begin(k_or_q_copy, to, k_or_q, k_or_q_view, visit, width);
+      Base::begin(v_or_grad_copy, to + kStep * kStride, v_or_grad, v_or_grad_view, visit, width);
       if constexpr (ForKeys) {
         record_copy.begin(to + Width, records + int64_t{visit.first} * kPackSize<S>, kPackSize<S>,
                           visit.rows, kPackSize<S>);
       }
-      first_copy.commit();
+      k_or_q_copy.commit();
     }
 
-    HEARTH_DEVICE void receive_all() const {
+    HEARTH_DEVICE void wait_for_all() const {
       if constexpr (ForKeys) {
-        receive(first_copy, second_copy, record_copy);
+        wait_for_tiles(k_or_q_copy, v_or_grad_copy, record_copy);
       } else {
-        receive(first_copy, second_copy);
+        wait_for_tiles(k_or_q_copy, v_or_grad_copy);
       }
     }
   };
@@ -138,25 +150,27 @@ struct BackwardPass
   Problem p;
   Backward g;
   Factors factors;
-  int slices;
-  int row_blocks;
+  int slices;      ///< Thread blocks that divide a head's columns.
+  int row_blocks;  ///< Thread blocks that divide a head's own rows.
 
   HEARTH_DEVICE void operator()(int64_t index, Shared& shared) const {
     if constexpr (kRunsHere<T>) run(index, shared);
   }
 
   HEARTH_DEVICE void run(int64_t index, Shared& shared) const {
-    const int column = Base::kColumns < Width ? take(index, slices) * Base::kColumns : 0;
+    const int column = Base::kColumns < Width ? pop_coordinate(index, slices) * Base::kColumns : 0;
     // The blocks that are longest under a causal mask go first.
-    const int block = take(index, row_blocks);
+    const int block = pop_coordinate(index, row_blocks);
     const int first = (ForKeys ? block : row_blocks - 1 - block) * Base::kRows;
-    const int head = take(index, static_cast<int>(ForKeys ? p.key_heads : p.heads));
+    const int head = pop_coordinate(index, static_cast<int>(ForKeys ? p.key_heads : p.heads));
     const Rows own{index, head, first + Base::wave_row(),
                    static_cast<int>(ForKeys ? p.keys : p.queries)};
-    S* home = shared.row(2 * kBuffers * kStep);
-    const Resident pair[2] = {{p, ForKeys ? p.k : p.q, own, home},
-                              {p, ForKeys ? p.v : g.grad_out, own,
-                               home + (Base::kHome == Home::Shared ? Base::kRows * kStride : 0)}};
+    // In shared memory, the own rows follow the buffers of the two streamed arrays.
+    S* own_storage = shared.row(2 * kBuffers * kStep);
+    const OwnPair pair{
+        {p, ForKeys ? p.k : p.q, own, own_storage},
+        {p, ForKeys ? p.v : g.grad_out, own,
+         own_storage + (Base::kPlacement == Placement::Shared ? Base::kRows * kStride : 0)}};
     State state;
     const int group = static_cast<int>(p.heads) / static_cast<int>(p.key_heads);
     if constexpr (ForKeys) {
@@ -175,23 +189,23 @@ struct BackwardPass
     return static_cast<const S*>(g.scratch) + p.query_index(b, head, query) * kPackSize<S>;
   }
 
-  /// Streams the listed rows of one head past. `own.head` is the queries' head, as for the bias.
+  /// Runs `step` on the listed rows of one head. `own.head` is the queries' head, as for the bias.
   HEARTH_DEVICE void sweep(const Rows& own, int streamed_head, int first, int column,
-                           const Resident (&pair)[2], Shared& shared, State& state) const {
+                           const OwnPair& pair, Shared& shared, State& state) const {
     const BlockLists& lists = ForKeys ? p.plan.by_key : p.plan.by_query;
     const auto ranges = Base::ranges(lists, first / kBlock, own.count, [&](int block) {
       return ForKeys ? p.plan.plane(own.b, own.head) * p.key_blocks() + block
                      : p.plan.query_list(own.b, own.head, block);
     });
-    Walk<Base::kLists, kStep, false> walk(
+    Walk<Base::kLists, kStep, /*OneStep=*/false> walk(
         lists, ranges, ForKeys ? static_cast<int>(p.plan.repeats) * kBlock : kBlock,
         static_cast<int>(ForKeys ? p.queries : p.keys));
-    const View& first_view = ForKeys ? p.q : p.k;
-    const View& second_view = ForKeys ? g.grad_out : p.v;
-    Stream stream{first_view,
-                  second_view,
-                  first_view.row<S>(own.b, streamed_head, 0),
-                  second_view.row<S>(own.b, streamed_head, 0),
+    const View& k_or_q_view = ForKeys ? p.q : p.k;
+    const View& v_or_grad_view = ForKeys ? g.grad_out : p.v;
+    Stream stream{k_or_q_view,
+                  v_or_grad_view,
+                  k_or_q_view.row<S>(own.b, streamed_head, 0),
+                  v_or_grad_view.row<S>(own.b, streamed_head, 0),
                   record_of(own.b, own.head, 0),
                   {},
                   {},
@@ -200,99 +214,101 @@ struct BackwardPass
     int buffer = 0;
     Visit next = walk.next();
     stream.begin(shared.row(0), next, width);
-    const auto receive_next = [&] {
+    const auto wait_for_next = [&] {
       if (!ForKeys && next.pattern != kFull) {
-        Base::clear_unseen(p, walk, next, stream.first_copy);
-        if constexpr (!kClearsProducts) Base::clear_unseen(p, walk, next, stream.second_copy);
+        Base::clear_unseen(p, walk, next, stream.k_or_q_copy);
+        if constexpr (!kClearsProducts) Base::clear_unseen(p, walk, next, stream.v_or_grad_copy);
       }
-      stream.receive_all();
+      stream.wait_for_all();
     };
-    receive_next();
+    wait_for_next();
     while (next.rows > 0) {
       const Visit visit = next;
       const S* streamed = shared.row(buffer);
-      if constexpr (kBuffers > 1) buffer ^= 2 * kStep;
+      if constexpr (kBuffers > 1) buffer ^= 2 * kStep;  // The first row of the other buffer.
       next = walk.next();
       stream.begin(shared.row(buffer), next, width);
       if (visit.pattern != kUnlisted && own.first < own.count)
         step(own, visit, column, pair, streamed, state);
-      receive_next();
+      wait_for_next();
     }
   }
 
-  HEARTH_DEVICE void step(const Rows& own, const Visit& visit, int column,
-                          const Resident (&pair)[2], const S* streamed, State& state) const {
-    const S* second = streamed + kStep * kStride;
+  HEARTH_DEVICE void step(const Rows& own, const Visit& visit, int column, const OwnPair& pair,
+                          const S* streamed, State& state) const {
+    const S* v_or_grad = streamed + kStep * kStride;
     const auto record = [&](int r, int c) {
       if constexpr (ForKeys) return load_record(streamed + Scores::column(c) * kStride + Width);
       return state.records[r];
     };
-    Scores weights = pair[0].dots(streamed);
-    Scores gradients = pair[1].dots(second);
+    Scores weights = pair.q_or_k.dots(streamed);
+    Scores grad_scores = pair.grad_out_or_v.dots(v_or_grad);
     Base::add_bias(weights, p, factors.scale, own, visit);
-    if (!Base::is_whole(visit)) {
-      Base::for_each_hidden(p, own, visit, [&](int r, int c) {
-        weights(r, c) = kHidden;
-        if constexpr (kClearsProducts) gradients(r, c) = 0;
+    if (!Base::is_unmasked(visit)) {
+      Base::for_each_masked(p, own, visit, [&](int r, int c) {
+        weights(r, c) = kMaskedScore;
+        if constexpr (kClearsProducts) grad_scores(r, c) = 0;
       });
     }
     if (p.dropout.seed == nullptr) {
-      differentiate<false>(weights, gradients, own, visit, record);
+      differentiate<false>(weights, grad_scores, own, visit, record);
     } else {
-      differentiate<true>(weights, gradients, own, visit, record);
+      differentiate<true>(weights, grad_scores, own, visit, record);
     }
     const int used = static_cast<int>(p.width) - column;
     if constexpr (ForKeys) {
-      state.values.add_weighted(weights, second + column, kStride, used);
+      state.grad_v.add_weighted(weights, v_or_grad + column, kStride, used);
     } else if (g.grad_scores != nullptr && column == 0) {
-      write_gradients(gradients, own, visit);
+      write_grad_scores(grad_scores, own, visit);
     }
-    if constexpr (kLiftsGradients) lift(gradients, state);
-    state.scores.add_weighted(gradients, streamed + column, kStride, used);
+    if constexpr (kUpscalesGradients) upscale(grad_scores, state);
+    state.grad_q_or_k.add_weighted(grad_scores, streamed + column, kStride, used);
   }
 
   /// Turns scores into p where dropout keeps it, and <g, v> into ds.
   template <bool Dropout, class Record>
-  HEARTH_DEVICE void differentiate(Scores& weights, Scores& gradients, const Rows& own,
+  HEARTH_DEVICE void differentiate(Scores& weights, Scores& grad_scores, const Rows& own,
                                    const Visit& visit, const Record& record_at) const {
     const DropoutMask mask(Dropout ? p.dropout : DropoutRate{});
-    const int own_first = Dropout ? pinned(own.first) : 0;
+    const int own_first = Dropout ? no_hoist(own.first) : 0;
     HEARTH_UNROLL
     for (int c = 0; c < Scores::kColumns; ++c) {
       QueryRecord record{};
       HEARTH_UNROLL
       for (int r = 0; r < Scores::kRows; ++r) {
+        // Where the columns are the queries, all rows of a column share its record.
         if (!ForKeys || r == 0) record = record_at(r, c);
-        const float weight = fast_exp2(
-            __builtin_fmaf(weights(r, c) - record.top, factors.to_log2, record.log2_normalizer));
+        const float weight = fast_exp2(__builtin_fmaf(weights(r, c) - record.row_max,
+                                                      factors.to_log2, record.log2_normalizer));
         float kept = weight;
-        float product = gradients(r, c);
+        float product = grad_scores(r, c);
         if constexpr (Dropout) {
           const int key = ForKeys ? own_first + Scores::row(r) : visit.first + Scores::column(c);
           const bool keeps = mask.keeps(record.dropout_key ^ mask.column_key(key));
           kept = keeps ? weight : 0;
           product = keeps ? product * factors.dropout_scale : 0;
         }
-        weights(r, c) = kept * kWeightLift;
-        gradients(r, c) = weight * (product - record.delta);
+        weights(r, c) = kept * kWeightUpscale;
+        grad_scores(r, c) = weight * (product - record.delta);
       }
     }
   }
 
-  HEARTH_DEVICE static void lift(Scores& gradients, State& state) {
+  HEARTH_DEVICE static void upscale(Scores& grad_scores, State& state) {
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       float largest = 0;
       HEARTH_UNROLL
-      for (int c = 0; c < Scores::kColumns; ++c) largest = fmaxf(largest, fabsf(gradients(r, c)));
-      if (any_lane(state.lifts[r].overflows(largest)))
-        state.scores.scale_row(r, state.lifts[r].lower_for(Tiles::row_max(largest)));
-      gradients.scale_row(r, state.lifts[r].factor);
+      for (int c = 0; c < Scores::kColumns; ++c) largest = fmaxf(largest, fabsf(grad_scores(r, c)));
+      if (any_lane(state.upscales[r].overflows(largest)))
+        state.grad_q_or_k.scale_row(r, state.upscales[r].lower_for(Mma::row_max(largest)));
+      grad_scores.scale_row(r, state.upscales[r].factor);
     }
   }
 
   /// For the gradient of the bias.
-  HEARTH_DEVICE void write_gradients(Scores& gradients, const Rows& own, const Visit& visit) const {
+  HEARTH_DEVICE void write_grad_scores(Scores& grad_scores, const Rows& own,
+                                       const Visit& visit) const {
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       const Place place = own.place(p, Scores::row(r));
@@ -300,9 +316,9 @@ struct BackwardPass
       float* row = static_cast<float*>(g.grad_scores) +
                    (block * kBlock + place.index % kBlock) * kBlock + visit.first % kBlock;
       HEARTH_UNROLL
-      for (int n = 0; n < kStep / kTile * Tiles::kSumRuns; ++n) {
-        const int tile = n / Tiles::kSumRuns;
-        const auto run = gradients.dot_run(r, tile, n % Tiles::kSumRuns);
+      for (int n = 0; n < kStep / kTile * Mma::kDotRuns; ++n) {
+        const int tile = n / Mma::kDotRuns;
+        const auto run = grad_scores.dot_run(r, tile, n % Mma::kDotRuns);
         if (place.inside) store_pack(row + run.column, run.values);
       }
     }
@@ -316,10 +332,11 @@ struct BackwardPass
       const auto row = [&](const View& view) {
         return view.row<S>(own.b, own.head, place.index) + column;
       };
-      state.scores.store_weighted(r, row(ForKeys ? g.grad_k : g.grad_q), used,
-                                  factors.scale / (kLiftsGradients ? state.lifts[r].factor : 1));
+      state.grad_q_or_k.store_weighted(
+          r, row(ForKeys ? g.grad_k : g.grad_q), used,
+          factors.scale / (kUpscalesGradients ? state.upscales[r].factor : 1));
       if constexpr (ForKeys)
-        state.values.store_weighted(r, row(g.grad_v), used, factors.dropout_scale / kWeightLift);
+        state.grad_v.store_weighted(r, row(g.grad_v), used, factors.dropout_scale / kWeightUpscale);
     }
   }
 };

@@ -1,6 +1,7 @@
-// What the GPU kernels share. A thread block owns some rows of one side, and streams the listed
-// rows of the other side through shared memory. Scores stay in registers, as [own row][streamed
-// row].
+// What forward and backward share on the GPU. A thread block owns some rows of one side (queries,
+// or keys for dk and dv), and keeps their results in accumulators. It streams the rows of the other
+// side that the plan lists through shared memory, a step at a time. Each of its waves takes a share
+// of the own rows. Scores never leave the registers, where they lie as [own row][streamed row].
 #pragma once
 
 #include "attention/gpu_walk.cuh"
@@ -25,13 +26,13 @@ void with_variant(const Problem& p, const F& body) {
 }
 
 /// The score of an entry that the mask drops.
-inline constexpr float kHidden = -__builtin_huge_valf();
+inline constexpr float kMaskedScore = -__builtin_huge_valf();
 
 /// The problem's factors in float32.
 struct Factors {
   float scale;
-  /// Turns a score into a power of two. Without a bias the kernels' scores are the bare dot
-  /// products, and this holds the scale.
+  /// Turns a score into an exponent of two: log2(e). Without a bias the kernels' scores are the
+  /// bare dot products, and this includes the scale.
   float to_log2;
   float dropout_scale;
 
@@ -48,7 +49,7 @@ struct ScoreExp {
   HEARTH_DEVICE float operator()(float x) const { return fast_exp2(x * to_log2); }
 };
 
-/// A row of a [batch, heads, length, width] array. A row past the end stands in for the last one.
+/// A row of a [batch, heads, length, width] array. Past the end it is the last row, not `inside`.
 struct Place {
   int head;
   int index;
@@ -61,10 +62,10 @@ struct OwnRows {
   int64_t b;
   int head;
   int first;
-  int count;  ///< Of all waves of all blocks.
+  int count;  ///< The rows that all thread blocks own together.
 
   [[nodiscard]] HEARTH_DEVICE Place place(const Problem& p, int row) const {
-    const int unclamped = pinned(first) + row;
+    const int unclamped = no_hoist(first) + row;
     const int index = min(unclamped, count - 1);
     const int queries = static_cast<int>(p.queries);
     if constexpr (Packed) return {head + index / queries, index % queries, unclamped < count};
@@ -76,7 +77,7 @@ struct OwnRows {
 template <class T, int Width, AttentionPass Pass>
 struct Tiling {
   using S = Stored<T>;
-  using Tiles = Tile<T>;
+  using Mma = MmaFor<T>;
   static constexpr bool kBackward = Pass >= AttentionPass::QueryGradients;
   static constexpr bool kOwnsKeys = Pass == AttentionPass::KeyGradients;
   static constexpr int kStride = staged_stride<S>(Width);
@@ -85,10 +86,10 @@ struct Tiling {
     return attention_shape<T>(architecture, Pass, Width);
   }
 
-  /// Forward owns q, and takes turns at copying k and v. Backward has a pair on each side.
+  /// Forward stages q, a step of k and a step of v. Backward owns two arrays and streams two.
   HEARTH_INLINE static constexpr int staged_rows(Architecture architecture) {
     const AttentionShape s = shape(architecture);
-    const int own = s.home == Home::Shared ? s.rows() : 0;
+    const int own = s.placement == Placement::Shared ? s.rows() : 0;
     return kBackward ? 2 * (own + staging_buffers(architecture) * s.step) : own + 2 * s.step;
   }
 
@@ -102,8 +103,8 @@ struct Tiling {
   static constexpr int kRows = shape(kArchitecture).rows();
   static constexpr int kStep = shape(kArchitecture).step;
   static constexpr int kColumns = shape(kArchitecture).columns;
-  static constexpr Home kHome = shape(kArchitecture).home;
-  static constexpr int kLists = kRows / kBlock;
+  static constexpr Placement kPlacement = shape(kArchitecture).placement;
+  static constexpr int kLists = kRows / kBlock;  ///< Of the plan, that cover the own rows.
   static constexpr int kThreads = kTileWaves * kWave;
   static_assert(!kRunsHere<T> || shared_bytes(kArchitecture) <= kAbilities.shared_bytes);
 
@@ -113,16 +114,16 @@ struct Tiling {
     HEARTH_DEVICE S* row(int index) { return data + index * kStride; }
   };
 
-  using Scores = TileGrid<T, kRowTiles, kStep / kTile>;
-  using Totals = TileGrid<T, kRowTiles, kColumns / kTile>;
+  using Scores = AccumulatorGrid<T, kRowTiles, kStep / kTile>;
+  using Accumulators = AccumulatorGrid<T, kRowTiles, kColumns / kTile>;
   template <int Rows, int Columns = Width>
   using Copy = TileCopy<S, Rows, Columns, kThreads, kStride>;
 
   /// This wave's first row, counted from the thread block's.
   HEARTH_DEVICE static int wave_row() { return wave_uniform(wave_index()) * kRowTiles * kTile; }
 
-  /// The lists of the mask's blocks from `first_block`, with this wave's first. `list_of` numbers
-  /// them.
+  /// The entries of the `kLists` blocks of the mask from `first_block`, starting with this wave's
+  /// block. `list_of(block)` is the index of a block's list.
   template <class F>
   HEARTH_DEVICE static Pack<EntryRange, kLists> ranges(const BlockLists& lists, int first_block,
                                                        int length, const F& list_of) {
@@ -135,7 +136,7 @@ struct Tiling {
     return all;
   }
 
-  /// Begins to copy a visit's rows of `view`, from `column` on.
+  /// Begins to copy `columns` columns of a visit's rows. `head` points at row 0 of `view`'s head.
   template <class AnyCopy>
   HEARTH_DEVICE static void begin(AnyCopy& copy, S* to, const S* head, const View& view,
                                   const Visit& visit, int columns) {
@@ -143,15 +144,15 @@ struct Tiling {
     copy.begin(to, head + int64_t{visit.first} * stride, stride, visit.rows, columns);
   }
 
-  /// A wave's own rows of one array, as the left side of dot products.
-  class Resident {
+  /// A wave's own rows of one array, as operand A of the MMAs.
+  class OwnOperand {
    public:
     /// Rows in shared memory can be read after the next wait for copies and the barrier behind it.
     template <bool Packed>
-    HEARTH_DEVICE Resident(const Problem& p, const View& view, const OwnRows<Packed>& own,
-                           S* shared)
+    HEARTH_DEVICE OwnOperand(const Problem& p, const View& view, const OwnRows<Packed>& own,
+                             S* shared)
         : width_(static_cast<int>(p.width)) {
-      if constexpr (kHome == Home::Shared) {
+      if constexpr (kPlacement == Placement::Shared) {
         static_assert(!Packed);
         const int first = own.first - wave_row();
         Copy<kRows> copy;
@@ -167,37 +168,37 @@ struct Tiling {
           rows_[r] = view.row<S>(own.b, place.head, place.index);
         }
       }
-      if constexpr (kHome == Home::Registers) {
-        static_assert(!Tiles::kPlain, "its loop over the depth is not unrolled");
+      if constexpr (kPlacement == Placement::Registers) {
+        static_assert(!Mma::kIsFallback, "its loop over the depth is not unrolled");
         HEARTH_UNROLL
         for (int n = 0; n < kRowTiles * kDepths; ++n)
-          held_[n / kDepths][n % kDepths] = fetch(n / kDepths, n % kDepths * Tiles::kDepth);
+          held_[n / kDepths][n % kDepths] = fetch(n / kDepths, n % kDepths * Mma::kDepth);
       }
     }
 
-    /// With the `kStep` rows at `streamed`.
+    /// The dot products with the `kStep` rows at `streamed`.
     [[nodiscard]] HEARTH_DEVICE Scores dots(const S* streamed) const {
       Scores dots{};
-      dots.template add_dots<Width, kHome == Home::Global>(
+      dots.template add_dots<Width, kPlacement == Placement::Global>(
           width_, [&](int tile, int d) { return operand(tile, d); },
           [&](int tile, int d) {
-            return Tiles::load_right(streamed + tile * kTile * kStride + d, kStride);
+            return Mma::load_b(streamed + tile * kTile * kStride + d, kStride);
           });
       return dots;
     }
 
    private:
-    static constexpr int kDepths = kHome == Home::Registers ? Width / Tiles::kDepth : 1;
+    static constexpr int kDepths = kPlacement == Placement::Registers ? Width / Mma::kDepth : 1;
 
-    [[nodiscard]] HEARTH_DEVICE typename Tiles::Left fetch(int tile, int d) const {
-      return Tiles::fetch_left(rows_ + tile * Tiles::kRows, d, width_);
+    [[nodiscard]] HEARTH_DEVICE typename Mma::FragmentA fetch(int tile, int d) const {
+      return Mma::load_a_from_global(rows_ + tile * Mma::kRows, d, width_);
     }
 
-    [[nodiscard]] HEARTH_DEVICE typename Tiles::Left operand(int tile, int d) const {
-      if constexpr (kHome == Home::Shared) {
-        return Tiles::load_left(staged_ + tile * kTile * kStride + d, kStride);
-      } else if constexpr (kHome == Home::Registers) {
-        return held_[tile][d / Tiles::kDepth];
+    [[nodiscard]] HEARTH_DEVICE typename Mma::FragmentA operand(int tile, int d) const {
+      if constexpr (kPlacement == Placement::Shared) {
+        return Mma::load_a(staged_ + tile * kTile * kStride + d, kStride);
+      } else if constexpr (kPlacement == Placement::Registers) {
+        return held_[tile][d / Mma::kDepth];
       } else {
         return fetch(tile, d);
       }
@@ -206,7 +207,7 @@ struct Tiling {
     int width_;
     const S* staged_;
     const S* rows_[Scores::kRows];
-    typename Tiles::Left held_[kRowTiles][kDepths];
+    typename Mma::FragmentA held_[kRowTiles][kDepths];
   };
 
   /// Turns dot products into scores, if there is a bias.
@@ -221,20 +222,21 @@ struct Tiling {
     }
   }
 
-  HEARTH_DEVICE static bool is_whole(const Visit& visit) {
+  HEARTH_DEVICE static bool is_unmasked(const Visit& visit) {
     return visit.pattern == kFull && visit.rows >= kStep;
   }
 
   /// Calls `hide(r, c)` for each of a lane's scores that the mask drops, or that lies past the end.
   template <bool Packed, class F>
-  HEARTH_DEVICE static void for_each_hidden(const Problem& p, const OwnRows<Packed>& own,
+  HEARTH_DEVICE static void for_each_masked(const Problem& p, const OwnRows<Packed>& own,
                                             const Visit& visit, const F& hide) {
     const uint64_t inside = visit.rows < kBlock ? (uint64_t{1} << visit.rows) - 1 : ~uint64_t{0};
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       uint64_t visible = inside;
       if (visit.pattern != kFull) {
-        const int64_t side = 2 * int64_t{visit.pattern} + (kOwnsKeys ? 1 : 0);
+        const int64_t side =
+            kPatternSides * int64_t{visit.pattern} + (kOwnsKeys ? kByKey : kByQuery);
         const int row = own.place(p, Scores::row(r)).index;
         visible &=
             p.plan.bits[side * kBlock + (row & (kBlock - 1))] >> (visit.first & (kBlock - 1));
@@ -243,7 +245,8 @@ struct Tiling {
       HEARTH_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c) {
         const int bit = Scores::column_offset(c);
-        if ((static_cast<uint32_t>(visible >> (bit / 32 * 32)) & 1U << bit % 32) == 0) hide(r, c);
+        const auto half = static_cast<uint32_t>(visible >> (bit / 32 * 32));  // One register.
+        if ((half & 1U << bit % 32) == 0) hide(r, c);
       }
     }
   }
@@ -258,7 +261,8 @@ struct Tiling {
     // At least one of the two is listed.
     const auto by_key = [&](int pattern, int otherwise) {
       const int64_t listed = pattern != kUnlisted ? pattern : otherwise;
-      return p.plan.bits + (2 * listed + 1) * kBlock + (visit.first & (kBlock - 1));
+      return p.plan.bits + (kPatternSides * listed + kByKey) * kBlock +
+             (visit.first & (kBlock - 1));
     };
     const uint64_t* own_queries = by_key(visit.pattern, other);
     const uint64_t* other_queries = by_key(other, visit.pattern);
@@ -277,7 +281,7 @@ struct Tiling {
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       const Place place = own.place(p, Scores::row(r));
-      const int first = pinned(Scores::column(0));
+      const int first = no_hoist(Scores::column(0));
       const B* bias =
           p.bias.row<B>(own.b, place.head, 0) + place.index * own_stride + visit.first * stride;
       HEARTH_UNROLL
@@ -286,7 +290,7 @@ struct Tiling {
         // An explicit FMA, so that backward rounds as forward did.
         scores(r, c) = __builtin_fmaf(scores(r, c), scale, to_float(bias[column * stride]));
       }
-      schedule_apart();
+      scheduling_barrier();
     }
   }
 };

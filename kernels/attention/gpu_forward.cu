@@ -1,12 +1,12 @@
-// Deals out the forward pass, and launches it.
+// Divides the forward pass among thread blocks, and launches it.
 #include "attention/gpu_forward.cuh"
 #include "attention/gpu_launch.cuh"
 
 namespace hearth::kernels::gpu::HEARTH_GPU::attention {
 namespace {
 
-/// Few queries are split until there are about this many blocks, a few for each of a large card's
-/// multiprocessors. It does not depend on the card, so neither does the order of the sums.
+/// With few queries, the keys are split until there are about this many thread blocks, a few for
+/// each multiprocessor of a large card. It is the same on all cards, and so is the order of sums.
 constexpr int64_t kWantedBlocks = 512;
 constexpr int64_t kMostSplits = 64;
 /// A shorter part costs more to write and merge than it saves.
@@ -49,7 +49,7 @@ void launch_pass(const Problem& p, const Forward& f, void* stream) {
 
 int64_t forward_scratch_size(const Problem& p) {
   const int splits = split_count(p);
-  return splits > 1 ? splits * p.batch * p.heads * p.queries * (p.width + 2) : 0;
+  return splits > 1 ? splits * p.batch * p.heads * p.queries * (p.width + kStats) : 0;
 }
 
 void forward(const Problem& p, const Forward& f, void* stream) {

@@ -1,5 +1,10 @@
-// Forward on the GPU. A block owns queries, and each lane keeps its rows' softmax online. V is
-// copied during Q Kᵀ, and the next K during P V.
+// Forward on the GPU, after FlashAttention-2. A thread block owns queries. For each step of keys:
+//   S = Q Kᵀ,   P = exp(S - row max),   O = O * rescale + P V
+// where each lane keeps the online softmax of its rows. V is copied during Q Kᵀ, and the next K
+// during P V. O is divided by the sum of P at the end.
+//
+// Few queries would leave most of a card idle, so their keys are split among thread blocks, and
+// `ForwardMerge` combines the results (split-K, or Flash-Decoding).
 #pragma once
 
 #include "attention/gpu_block.cuh"
@@ -7,49 +12,50 @@
 
 namespace hearth::kernels::gpu::HEARTH_GPU::attention {
 
-/// How the work is dealt out to blocks, from the fastest index to the slowest.
+/// The dimensions of the grid of thread blocks, from the fastest to the slowest.
 struct ForwardGrid {
   int slices;  ///< Of the head's columns.
-  int splits;  ///< Of a list of keys. Above 1, blocks write `Parts` and `ForwardMerge` ends the
-               ///< job.
+  int splits;  ///< Of a list of keys. Above 1, thread blocks write `SplitResults`.
   int row_blocks;
-  int packed_heads;  ///< That share a block's rows.
+  int packed_heads;  ///< Whose queries share a thread block.
 };
 
-/// The unfinished results of split lists, in the scratch memory.
-struct Parts {
-  float* totals;  ///< [splits, rows, width]
-  float* states;  ///< [splits, rows, 2]: the top and the sum
+/// The result of each split, not yet normalized, in the scratch memory.
+struct SplitResults {
+  float* output;  ///< [splits, rows, width]
+  float* states;  ///< [splits, rows, kStats]: the row maximum and the sum
   int64_t rows;
 
-  HEARTH_INLINE Parts(const Problem& p, void* scratch, int splits)
-      : totals(static_cast<float*>(scratch)), rows(p.batch * p.heads * p.queries) {
-    states = totals + splits * rows * p.width;
+  HEARTH_INLINE SplitResults(const Problem& p, void* scratch, int splits)
+      : output(static_cast<float*>(scratch)), rows(p.batch * p.heads * p.queries) {
+    states = output + splits * rows * p.width;
   }
 };
 
-template <class T, int Width, bool Few>
-struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : AttentionPass::Forward> {
-  using Base = Tiling<T, Width, Few ? AttentionPass::FewQueries : AttentionPass::Forward>;
+template <class T, int Width, bool FewQueries>
+struct ForwardPass
+    : Tiling<T, Width, FewQueries ? AttentionPass::FewQueries : AttentionPass::Forward> {
+  using Base = Tiling<T, Width, FewQueries ? AttentionPass::FewQueries : AttentionPass::Forward>;
   using S = Stored<T>;
-  using Tiles = Tile<T>;
+  using Mma = MmaFor<T>;
   using Scores = typename Base::Scores;
-  using Totals = typename Base::Totals;
+  using Accumulators = typename Base::Accumulators;
   using Shared = typename Base::Shared;
   static constexpr int kStep = Base::kStep;
 
   /// Weights are multiplied by 2 to this power, to keep them clear of a unit that flushes
   /// subnormals.
-  static constexpr int kLift = std::is_same_v<T, Half> && kAbilities.flushes_half ? 11 : 0;
-  /// A row's top is raised only when a weight would pass 2 to this power, which is rare after the
-  /// first step. Half precision holds that.
-  static constexpr float kMaxExponent = kLift > 0 ? 15 : 8;
-  /// Up to this exponent, rounding the top's own exponent changes a weight by less than 2⁻¹⁴.
-  static constexpr float kLargestTop = 1024;
+  static constexpr int kUpscaleLog2 = std::is_same_v<T, Half> && kAbilities.flushes_half ? 11 : 0;
+  /// Rescaling is lazy: a row's maximum is raised only when a weight would pass 2 to this power,
+  /// which half precision still holds. That is rare after the first step.
+  static constexpr float kMaxExponent = kUpscaleLog2 > 0 ? 15 : 8;
+  /// The maximum is normally subtracted as an offset, in the FMA that scales a score. Up to this
+  /// size, the offset's own rounding changes a weight by less than 2⁻¹⁴.
+  static constexpr float kLargestOffset = 1024;
 
   /// A lane's share of its rows so far. Each lane sums its own columns until the end.
   struct State {
-    Totals totals{};
+    Accumulators output{};
     OnlineSoftmax<float> softmax[Scores::kRows];
   };
 
@@ -66,20 +72,21 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
   }
 
   HEARTH_DEVICE void run(int64_t index, Shared& shared) const {
-    const int column = Base::kColumns < Width ? take(index, grid.slices) * Base::kColumns : 0;
-    const int split = Few ? take(index, grid.splits) : 0;
+    const int column =
+        Base::kColumns < Width ? pop_coordinate(index, grid.slices) * Base::kColumns : 0;
+    const int split = FewQueries ? pop_coordinate(index, grid.splits) : 0;
     // A head's last blocks go first, since under a causal mask they are the longest.
-    const int first = (grid.row_blocks - 1 - take(index, grid.row_blocks)) * Base::kRows;
-    const int packed = Few ? grid.packed_heads : 1;
-    const int head = take(index, static_cast<int>(p.heads) / packed) * packed;
+    const int first = (grid.row_blocks - 1 - pop_coordinate(index, grid.row_blocks)) * Base::kRows;
+    const int packed = FewQueries ? grid.packed_heads : 1;
+    const int head = pop_coordinate(index, static_cast<int>(p.heads) / packed) * packed;
     const int64_t b = index;
     const int queries = static_cast<int>(p.queries);
     const int width = static_cast<int>(p.width);
-    const OwnRows<Few> own{b, head, first + Base::wave_row(), packed * queries};
+    const OwnRows<FewQueries> own{b, head, first + Base::wave_row(), packed * queries};
 
-    auto ranges = Base::ranges(p.plan.by_query, Few ? 0 : first / kBlock, queries,
+    auto ranges = Base::ranges(p.plan.by_query, FewQueries ? 0 : first / kBlock, queries,
                                [&](int block) { return p.plan.query_list(b, head, block); });
-    if constexpr (Few) ranges[0] = ranges[0].part(split, grid.splits);
+    if constexpr (FewQueries) ranges[0] = ranges[0].part(split, grid.splits);
     Walk<Base::kLists, kStep, kStep == kBlock> walk(p.plan.by_query, ranges, kBlock,
                                                     static_cast<int>(p.keys));
     const int key_head = head / (static_cast<int>(p.heads) / static_cast<int>(p.key_heads));
@@ -91,10 +98,11 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
     Visit next = walk.next();
     Base::begin(key_copy, shared.row(0), keys, p.k, next, width);
     key_copy.commit();
-    const typename Base::Resident q(p, p.q, own, shared.row(2 * kStep));
+    const typename Base::OwnOperand q(p, p.q, own, shared.row(2 * kStep));
     State state;
     while (next.rows > 0) {
       const Visit visit = next;
+      // A wave with nothing to do in this step still helps to copy, and meets the barriers.
       const bool listed = visit.pattern != kUnlisted && own.first < own.count;
       key_copy.wait();
       barrier();
@@ -106,9 +114,9 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
         scores = q.dots(shared.row(0));
         Base::add_bias(scores, p, factors.scale, own, visit);
       }
-      if (!Base::is_whole(visit)) {
+      if (!Base::is_unmasked(visit)) {
         if (listed)
-          Base::for_each_hidden(p, own, visit, [&](int r, int c) { scores(r, c) = kHidden; });
+          Base::for_each_masked(p, own, visit, [&](int r, int c) { scores(r, c) = kMaskedScore; });
         Base::clear_unseen(p, walk, visit, value_copy);
       }
       value_copy.wait();
@@ -116,10 +124,10 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
       Base::begin(key_copy, shared.row(0), keys, p.k, next, width);
       key_copy.commit();
       if (!listed) continue;
-      const Offsets offsets = raise_tops(scores, state);
-      if (p.dropout.seed != nullptr) drop(scores, offsets, state, own, visit);
+      const Offsets offsets = raise_maxima(scores, state);
+      if (p.dropout.seed != nullptr) apply_dropout(scores, offsets, state, own, visit);
       exponentiate(scores, offsets, state);
-      state.totals.add_weighted(scores, shared.row(kStep), Base::kStride, width - column);
+      state.output.add_weighted(scores, shared.row(kStep), Base::kStride, width - column);
     }
     if constexpr (kAbilities.async_copies) key_copy.wait();
     write(state, own, column, split);
@@ -129,30 +137,30 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
     return fast_exp2(__builtin_fmaf(score, factors.to_log2, offset));
   }
 
-  /// Where a top must rise, this rescales what is summed so far and subtracts the top from
-  /// `scores`.
-  HEARTH_DEVICE Offsets raise_tops(Scores& scores, State& state) const {
+  /// Returns the offsets for this step's scores. If any row of the wave needs a new maximum, this
+  /// rescales the output so far, and subtracts the maxima from `scores` instead.
+  HEARTH_DEVICE Offsets raise_maxima(Scores& scores, State& state) const {
     const float to_log2 = factors.to_log2;
-    float highest[Scores::kRows];
+    float lane_max[Scores::kRows];
     Offsets offset;
-    bool raise = false;
+    bool must_raise = false;
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
-      highest[r] = scores(r, 0);
+      lane_max[r] = scores(r, 0);
       HEARTH_UNROLL
-      for (int c = 1; c < Scores::kColumns; ++c) highest[r] = fmaxf(highest[r], scores(r, c));
-      offset[r] = kLift - state.softmax[r].top * to_log2;
-      raise |= __builtin_fmaf(highest[r], to_log2, offset[r]) > kMaxExponent;
-      raise |= fabsf(offset[r]) > kLargestTop;  // As for a row that has had no key yet.
+      for (int c = 1; c < Scores::kColumns; ++c) lane_max[r] = fmaxf(lane_max[r], scores(r, c));
+      offset[r] = kUpscaleLog2 - state.softmax[r].row_max * to_log2;
+      must_raise |= __builtin_fmaf(lane_max[r], to_log2, offset[r]) > kMaxExponent;
+      must_raise |= fabsf(offset[r]) > kLargestOffset;  // As for a row that has had no key yet.
     }
-    if (any_lane(raise)) {
+    if (any_lane(must_raise)) {
       HEARTH_UNROLL
       for (int r = 0; r < Scores::kRows; ++r) {
         OnlineSoftmax<float>& softmax = state.softmax[r];
-        state.totals.scale_row(r, softmax.raise(Tiles::row_max(highest[r]), ScoreExp{to_log2}));
-        offset[r] = kLift;
+        state.output.scale_row(r, softmax.raise_max(Mma::row_max(lane_max[r]), ScoreExp{to_log2}));
+        offset[r] = kUpscaleLog2;
         HEARTH_UNROLL
-        for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) -= softmax.top;
+        for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) -= softmax.row_max;
       }
     }
     return offset;
@@ -169,11 +177,11 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
     }
   }
 
-  /// Counts each dropped score in its sum and then hides it, so that no branch comes between the
-  /// exponentials and the product. Dropout's scale waits until the end, since it could overflow
-  /// half precision.
-  HEARTH_DEVICE void drop(Scores& scores, const Offsets& offsets, State& state,
-                          const OwnRows<Few>& own, const Visit& visit) const {
+  /// A dropped score still counts in the softmax's sum, so this adds it there and then masks it.
+  /// That leaves no branch between the exponentials and P V. Dropout's scale waits until the end,
+  /// since it could overflow half precision.
+  HEARTH_DEVICE void apply_dropout(Scores& scores, const Offsets& offsets, State& state,
+                                   const OwnRows<FewQueries>& own, const Visit& visit) const {
     const DropoutMask mask(p.dropout);
     uint32_t row_keys[Scores::kRows];
     HEARTH_UNROLL
@@ -188,42 +196,43 @@ struct ForwardPass : Tiling<T, Width, Few ? AttentionPass::FewQueries : Attentio
       for (int r = 0; r < Scores::kRows; ++r) {
         const bool keeps = mask.keeps(row_keys[r] ^ column_key);
         const float score = scores(r, c);
-        state.softmax[r].sum += weight_of(keeps ? kHidden : score, offsets[r]);
-        scores(r, c) = keeps ? score : kHidden;
+        state.softmax[r].sum += weight_of(keeps ? kMaskedScore : score, offsets[r]);
+        scores(r, c) = keeps ? score : kMaskedScore;
       }
     }
   }
 
-  HEARTH_DEVICE void write(State& state, const OwnRows<Few>& own, int column, int split) const {
-    constexpr float kUnlift = 1.0F / (1 << kLift);
+  HEARTH_DEVICE void write(State& state, const OwnRows<FewQueries>& own, int column,
+                           int split) const {
+    constexpr float kDownscale = 1.0F / (1 << kUpscaleLog2);
     HEARTH_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       OnlineSoftmax<float>& softmax = state.softmax[r];
-      softmax.sum = Tiles::row_sum(softmax.sum) * kUnlift;
+      softmax.sum = Mma::row_sum(softmax.sum) * kDownscale;
       const Place place = own.place(p, Scores::row(r));
       const int used = place.inside ? static_cast<int>(p.width) - column : 0;
-      const bool writes_state = place.inside && column == 0 && Tiles::column(0) == 0;
+      const bool writes_state = place.inside && column == 0 && Mma::column(0) == 0;
       const int64_t query = p.query_index(own.b, place.head, place.index);
-      if (Few && grid.splits > 1) {
-        const Parts parts(p, f.scratch, grid.splits);
+      if (FewQueries && grid.splits > 1) {
+        const SplitResults parts(p, f.scratch, grid.splits);
         const int64_t row = split * parts.rows + query;
-        state.totals.store_weighted(r, parts.totals + row * p.width + column, used, kUnlift);
+        state.output.store_weighted(r, parts.output + row * p.width + column, used, kDownscale);
         if (writes_state)
-          store_pack(parts.states + 2 * row, Pack<float, 2>{{softmax.top, softmax.sum}});
+          store_pack(parts.states + kStats * row, Pack<float, 2>{{softmax.row_max, softmax.sum}});
       } else {
         const float normalizer = softmax.normalizer();
-        state.totals.store_weighted(r, f.out.row<S>(own.b, place.head, place.index) + column, used,
-                                    normalizer * kUnlift * factors.dropout_scale);
+        state.output.store_weighted(r, f.out.row<S>(own.b, place.head, place.index) + column, used,
+                                    normalizer * kDownscale * factors.dropout_scale);
         if (writes_state) {
-          store_pack(static_cast<float*>(f.stats) + 2 * query,
-                     Pack<float, 2>{{softmax.top, normalizer}});
+          store_pack(static_cast<float*>(f.stats) + kStats * query,
+                     Pack<float, 2>{{softmax.row_max, normalizer}});
         }
       }
     }
   }
 };
 
-/// Merges the parts of split lists in their order, with a thread for each 16 bytes of the output.
+/// Merges the splits' results in their order, with a thread for each 16 bytes of the output.
 template <class S>
 struct ForwardMerge : FlatKernel {
   static constexpr int kPack = kPackSize<S>;
@@ -234,29 +243,30 @@ struct ForwardMerge : FlatKernel {
   int splits;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
-    const Parts parts(p, f.scratch, splits);
+    const SplitResults parts(p, f.scratch, splits);
     int64_t index = thread_in(block);
-    const int column = take(index, static_cast<int>(p.width) / kPack) * kPack;
+    const int column = pop_coordinate(index, static_cast<int>(p.width) / kPack) * kPack;
     const int64_t query = index;
     if (query >= parts.rows) return;
     const ScoreExp exp{factors.to_log2};
     OnlineSoftmax<float> softmax;
-    Pack<float, kPack> total{};
+    Pack<float, kPack> output{};
     for (int64_t row = query; row < splits * parts.rows; row += parts.rows) {
-      const auto state = load_pack<2>(parts.states + 2 * row);
-      const auto part = load_pack<kPack>(parts.totals + row * p.width + column);
-      const float shrink = softmax.raise(state[0], exp);
-      const float weight = softmax.merge({state[0], state[1]}, exp);
+      const auto state = load_pack<2>(parts.states + kStats * row);
+      const OnlineSoftmax<float> split{.row_max = state[0], .sum = state[1]};
+      const auto part = load_pack<kPack>(parts.output + row * p.width + column);
+      const float rescale = softmax.raise_max(split.row_max, exp);
+      const float weight = softmax.merge(split, exp);
       HEARTH_UNROLL
-      for (int i = 0; i < kPack; ++i) total[i] = total[i] * shrink + part[i] * weight;
+      for (int i = 0; i < kPack; ++i) output[i] = output[i] * rescale + part[i] * weight;
     }
-    const int position = take(index, static_cast<int>(p.queries));
-    const int head = take(index, static_cast<int>(p.heads));
-    store_floats(f.out.row<S>(index, head, position) + column, total,
+    const int position = pop_coordinate(index, static_cast<int>(p.queries));
+    const int head = pop_coordinate(index, static_cast<int>(p.heads));
+    store_floats(f.out.row<S>(index, head, position) + column, output,
                  softmax.normalizer() * factors.dropout_scale);
     if (column != 0) return;
-    store_pack(static_cast<float*>(f.stats) + 2 * query,
-               Pack<float, 2>{{softmax.top, softmax.normalizer()}});
+    store_pack(static_cast<float*>(f.stats) + kStats * query,
+               Pack<float, 2>{{softmax.row_max, softmax.normalizer()}});
   }
 };
 

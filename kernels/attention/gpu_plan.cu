@@ -8,6 +8,7 @@ namespace {
 
 using namespace kernels::planning;
 using kernels::attention::kFull;
+using kernels::attention::kPatternSides;
 
 constexpr int kLanes = 16;
 
@@ -15,9 +16,10 @@ constexpr int kLanes = 16;
 struct Mask {
   const Program& program;
 
-  /// `ask(rule)` for each rule, joined by & and |. The stack moves, so that it stays in registers.
+  /// `ask(rule)` for each rule, joined by & and |. The top of the stack is always element 0, and
+  /// the rest shift, since an array with a variable index would not stay in registers.
   template <class F>
-  [[nodiscard]] HEARTH_INLINE uint64_t answer(const F& ask) const {
+  [[nodiscard]] HEARTH_INLINE uint64_t evaluate(const F& ask) const {
     uint64_t stack[kStackDepth] = {};
     for (int index = 0; index < program.length; ++index) {
       const Step& step = program.steps[index];
@@ -40,12 +42,12 @@ struct Mask {
   }
 
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
-    return static_cast<Cover>(answer(
+    return static_cast<Cover>(evaluate(
         [&](const auto& rule) { return static_cast<uint64_t>(rule.cover(plane, queries, keys)); }));
   }
 
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
-    return answer([&](const auto& rule) { return rule.row(plane, query, keys); });
+    return evaluate([&](const auto& rule) { return rule.row(plane, query, keys); });
   }
 };
 
@@ -75,8 +77,8 @@ struct Cell {
   Span keys;
 };
 
-/// One row of the flags, read from the running sum of all rows.
-struct Ranks {
+/// One row of the flags, read from the prefix sum of all rows.
+struct FlagCounts {
   const int32_t* sums;
   int64_t start;
 
@@ -110,7 +112,7 @@ struct MarkCells : FlatKernel {
       }
       const bool none = lanes.max(keeps ? 1 : 0) == 0;
       const bool all = lanes.max(drops ? 1 : 0) == 0;
-      cover = judge(none, all);
+      cover = cover_from(none, all);
     }
     if (lanes.rank() != 0) return;
     flags[KeptByQuery * p.cells() + index] = cover != Cover::Empty;
@@ -124,10 +126,11 @@ struct ListCells : FlatKernel {
   const int32_t* sums;
   PlanArrays out;
 
-  /// What the cell at `index` of one side adds to that side. It is block `other` of `list`.
+  /// Writes a cell's entry in the lists of one side, where it is cell `index`, and block `other`
+  /// of `list`. It also clears spare entry `index`, if there is one.
   HEARTH_DEVICE void write(const PlanArrays::Lists& lists, Flag side, int64_t index, int64_t list,
                            int64_t other, int32_t pattern) const {
-    const Ranks kept{sums, side * p.cells()};
+    const FlagCounts kept{sums, side * p.cells()};
     const int32_t entry = kept.before(index);
     const int32_t used = kept.before(p.cells());
     if (other == 0) lists.offsets[list] = entry;
@@ -147,14 +150,14 @@ struct ListCells : FlatKernel {
     if (index >= p.cells()) return;
     const int lane = LaneGroup{kLanes}.rank();
     const Cell cell(p, index);
-    const Ranks partial{sums, Partial * p.cells()};
+    const FlagCounts partial{sums, Partial * p.cells()};
     const int32_t pattern = partial.is_set(index) ? partial.before(index) : kFull;
     if (lane == 0) {
       write(out.by_query, KeptByQuery, index, cell.query_list, cell.key_block, pattern);
       write(out.by_key, KeptByKey, cell.index_by_key, cell.key_list, cell.query_block, pattern);
     }
     if (pattern == kFull) return;
-    uint64_t* words = out.bits + int64_t{pattern} * 2 * kBlock;
+    uint64_t* words = out.bits + int64_t{pattern} * kPatternSides * kBlock;
     for (int i = lane; i < kBlock; i += kLanes)
       words[i] = pattern_word(Mask{p}, cell.plane, cell.queries, cell.keys, i);
   }
@@ -162,7 +165,7 @@ struct ListCells : FlatKernel {
 
 /// A thread for each key of each pattern.
 struct TransposePatterns : FlatKernel {
-  Ranks partial;
+  FlagCounts partial;
   int64_t cells;
   uint64_t* bits;
 
@@ -170,7 +173,7 @@ struct TransposePatterns : FlatKernel {
     const int64_t pattern = thread_in(block) / kBlock;
     if (pattern >= partial.before(cells)) return;
     const int key = thread_index() % kBlock;
-    uint64_t* words = bits + pattern * 2 * kBlock;
+    uint64_t* words = bits + pattern * kPatternSides * kBlock;
     uint64_t column = 0;
     for (int query = 0; query < kBlock; ++query) column |= (words[query] >> key & 1) << query;
     words[kBlock + key] = column;

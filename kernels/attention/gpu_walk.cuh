@@ -1,4 +1,5 @@
-// Walks the blocks that a mask's plan lists, a step at a time.
+// Iterates over the blocks that a mask's plan lists for a thread block. A step is the rows that are
+// staged in shared memory at a time, which may be fewer than a block of the mask.
 #pragma once
 
 #include "attention/params.hpp"
@@ -11,12 +12,13 @@ using namespace kernels::attention;
 /// The pattern of a block that only other waves need.
 inline constexpr int kUnlisted = -2;
 
-/// One step's rows of the streamed side.
+/// One step of the walk: which rows to stream, and how they are masked.
 struct Visit {
   int first = 0;
-  int rows = 0;  ///< At least the step, except at the end of that side. 0 when the walk is over.
+  /// Left in this block of the mask, from `first` on. 0 when the walk is over.
+  int rows = 0;
   int pattern = kUnlisted;
-  int entry = 0;
+  int entry = 0;  ///< In the plan's lists.
 };
 
 /// The entries of a list that are left.

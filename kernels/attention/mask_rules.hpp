@@ -1,6 +1,6 @@
 // The rules that masks are made of, for the planners on the host and on a GPU.
 //
-// Each rule answers two questions about one plane of the mask:
+// Each rule answers two questions about one plane of the mask, which is one sample and head:
 //   cover(plane, queries, keys)   whether it keeps none or all of a rectangle. Unknown is always a
 //                                 right answer.
 //   row(plane, query, keys)       bit i tells whether `query` sees key `keys.first + i`. There are
@@ -21,6 +21,7 @@ struct MaskPlane {
   int64_t b = 0;
   int64_t h = 0;
 
+  /// Where a query sits among the keys, if the last query is at the last key.
   [[nodiscard]] HEARTH_INLINE int64_t position(int64_t query) const {
     return query + keys - queries;
   }
@@ -42,7 +43,7 @@ HEARTH_INLINE Span span_of(int64_t first_block, int64_t end_block, int64_t lengt
 /// The values are such that & and | of two covers give the cover of & and | of their rules.
 enum class Cover : uint8_t { Empty = 0, Unknown = 1, Full = 3 };
 
-HEARTH_INLINE Cover judge(bool none, bool all) {
+HEARTH_INLINE Cover cover_from(bool none, bool all) {
   if (none) return Cover::Empty;
   return all ? Cover::Full : Cover::Unknown;
 }
@@ -53,6 +54,7 @@ HEARTH_INLINE uint64_t bit_span(int64_t first, int64_t last) {
   return (~uint64_t{0} << max<int64_t>(first, 0)) & (~uint64_t{0} >> (63 - min<int64_t>(last, 63)));
 }
 
+/// A query sees from `left` keys before its position to `right` keys after it.
 struct Window {
   int64_t left;
   int64_t right;
@@ -63,10 +65,11 @@ struct Window {
     return {p - left, p + right};
   }
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
-    const Span first = seen(plane, queries.first);
-    const Span last = seen(plane, queries.last);
-    return judge(keys.last < first.first || keys.first > last.last,
-                 keys.first >= last.first && keys.last <= first.last);
+    const Span by_first = seen(plane, queries.first);
+    const Span by_last = seen(plane, queries.last);
+    const bool none = keys.last < by_first.first || keys.first > by_last.last;
+    const bool all = keys.first >= by_last.first && keys.last <= by_first.last;
+    return cover_from(none, all);
   }
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
     const Span span = seen(plane, query);
@@ -82,19 +85,22 @@ struct Periodic {
   uint64_t multiples;  ///< A bit at each multiple of the period.
 
   /// How far past `key` the next run ends.
-  [[nodiscard]] HEARTH_INLINE int64_t to_end(const MaskPlane& plane, int64_t query,
-                                             int64_t key) const {
+  [[nodiscard]] HEARTH_INLINE int64_t distance_to_run_end(const MaskPlane& plane, int64_t query,
+                                                          int64_t key) const {
     const int64_t remainder = ((follows_query ? plane.position(query) : -1) - key) % period;
     return remainder < 0 ? remainder + period : remainder;
   }
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
+    // How far the runs move between the first query and the last.
     const int64_t drift = follows_query ? queries.size() - 1 : 0;
-    const int64_t end = to_end(plane, queries.first, keys.first);
-    return judge(end + drift < period && end - width >= keys.size() - 1,
-                 width >= period || (drift == 0 && end < width && end >= keys.size() - 1));
+    const int64_t end = distance_to_run_end(plane, queries.first, keys.first);
+    const bool between_runs = end + drift < period && end - width >= keys.size() - 1;
+    const bool within_a_run =
+        width >= period || (drift == 0 && end < width && end >= keys.size() - 1);
+    return cover_from(between_runs, within_a_run);
   }
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
-    int64_t end = to_end(plane, query, keys.first);
+    int64_t end = distance_to_run_end(plane, query, keys.first);
     if (width == 1) return end < 64 ? multiples << end : 0;
     uint64_t bits = 0;
     for (; end - width < 63; end += period) bits |= bit_span(end - width + 1, end);
@@ -102,6 +108,7 @@ struct Periodic {
   }
 };
 
+/// The tokens at `positions` see all keys, and all queries see them.
 struct Global {
   const int64_t* positions;  ///< Ascending, each once.
   int64_t count;
@@ -124,7 +131,7 @@ struct Global {
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
     const int64_t rows = count_in({plane.position(queries.first), plane.position(queries.last)});
     const int64_t columns = count_in(keys);
-    return judge(rows + columns == 0, rows == queries.size() || columns == keys.size());
+    return cover_from(rows + columns == 0, rows == queries.size() || columns == keys.size());
   }
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
     if (count_in({plane.position(query), plane.position(query)}) > 0) return ~uint64_t{0};
@@ -135,6 +142,7 @@ struct Global {
   }
 };
 
+/// A query sees the keys that have the same id as its own position.
 struct Documents {
   const int64_t* ids;  ///< [batch, keys]
   int64_t batch;
@@ -152,6 +160,7 @@ struct Documents {
   }
 };
 
+/// Each sample's queries see its first `lengths[b]` keys.
 struct Padding {
   const int64_t* lengths;
   int64_t batch;
@@ -160,7 +169,7 @@ struct Padding {
     return max<int64_t>(lengths[batch > 1 ? plane.b : 0], 0);
   }
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span, Span keys) const {
-    return judge(keys.first >= length(plane), keys.last < length(plane));
+    return cover_from(keys.first >= length(plane), keys.last < length(plane));
   }
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t, Span keys) const {
     return bit_span(0, length(plane) - 1 - keys.first);
@@ -176,28 +185,30 @@ struct Array {
   int64_t columns;
   int64_t size;
 
-  [[nodiscard]] HEARTH_INLINE const uint8_t* line(const MaskPlane& plane, int64_t index) const {
+  [[nodiscard]] HEARTH_INLINE const uint8_t* array_row(const MaskPlane& plane,
+                                                       int64_t index) const {
     const int64_t own = (batch > 1 ? plane.b : 0) * heads + (heads > 1 ? plane.h : 0);
     return keep + (own * rows + (rows > 1 ? index : 0)) * columns;
   }
   [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
-    if (size < 8 || columns == 1)
-      return Cover::Unknown;  // Looking would cost as much as reading the rows.
-    const Span down{queries.first / size, queries.last / size};
-    const Span across{keys.first / size, keys.last / size};
+    // With small squares, looking would cost as much as reading the rows.
+    constexpr int kLeastSize = 8;
+    if (size < kLeastSize || columns == 1) return Cover::Unknown;
+    const Span row_span{queries.first / size, queries.last / size};
+    const Span column_span{keys.first / size, keys.last / size};
     bool none = true;
     bool all = true;
-    for (int64_t i = down.first; i <= down.last; ++i) {
-      const uint8_t* entries = line(plane, i);
-      for (int64_t j = across.first; j <= across.last && (none || all); ++j) {
+    for (int64_t i = row_span.first; i <= row_span.last; ++i) {
+      const uint8_t* entries = array_row(plane, i);
+      for (int64_t j = column_span.first; j <= column_span.last && (none || all); ++j) {
         none = none && entries[j] == 0;
         all = all && entries[j] != 0;
       }
     }
-    return judge(none, all);
+    return cover_from(none, all);
   }
   [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
-    const uint8_t* entries = line(plane, query / size);
+    const uint8_t* entries = array_row(plane, query / size);
     if (columns == 1) return entries[0] != 0 ? ~uint64_t{0} : 0;
     uint64_t bits = 0;
     if (size > 1 || keys.size() % 8 != 0) {
@@ -210,7 +221,9 @@ struct Array {
     for (int first = 0; first < keys.size(); first += 8) {
       uint64_t eight = 0;
       __builtin_memcpy(&eight, entries + keys.first + first, 8);
-      bits |= (eight * 0x0102040810204080U >> 56) << first;  // Gathers each byte's lowest bit.
+      // The product has the lowest bit of each of the eight bytes in its top byte.
+      constexpr uint64_t kGatherBits = 0x0102040810204080;
+      bits |= (eight * kGatherBits >> 56) << first;
     }
     return bits;
   }

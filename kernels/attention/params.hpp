@@ -1,11 +1,12 @@
-// What the attention kernels are given.
+// What the attention kernels are given. The algorithm is FlashAttention-2 (Dao, arXiv:2307.08691),
+// over only those blocks of scores that the mask keeps.
 //
 // For query i and the keys j that the mask keeps:
 //   s[i][j] = scale * <q[i], k[j]> + bias[i][j]
 //   p[i][j] = exp(s[i][j] - max[i]) / sum[i]
 //   out[i]  = sum of p[i][j] * keep[i][j] * v[j]
-// Forward keeps max and sum running over blocks of keys. Backward recomputes p from them. With g
-// the gradient of out, and delta[i] = <g[i], out[i]>:
+// where keep is dropout's factor. Forward finds max and sum by an online softmax over blocks of
+// keys. Backward recomputes p from them. With g the gradient of out, and delta[i] = <g[i], out[i]>:
 //   ds[i][j] = p[i][j] * (keep[i][j] * <g[i], v[j]> - delta[i])
 //   dq[i] = scale * sum of ds[i][j] k[j],   dk[j] = scale * sum of ds[i][j] q[i],
 //   dv[j] = sum of p[i][j] * keep[i][j] * g[i]
@@ -23,9 +24,11 @@ inline constexpr int kBlock = 64;
 inline constexpr int kMaxGpuHeadSize = 256;
 /// A GPU counts queries, keys and the entries of a plan in 32 bits.
 inline constexpr int64_t kMaxGpuLength = 1 << 30;
-/// Without a bias a GPU finds the largest score before it scales, so a lower scale needs a bias.
+/// Without a bias, a GPU takes the row maximum before it applies the scale, which must then be
+/// at least this. A lower scale runs with a bias.
 inline constexpr double kLeastGpuScale = 1e-20;
-/// Up to this many queries, the GPU packs grouped heads together and splits long lists of keys.
+/// Up to this many queries, as in decoding, a GPU thread block takes the queries of several heads
+/// of a group, and long lists of keys are split among thread blocks (Flash-Decoding).
 inline constexpr int kFewQueries = 16;
 
 /// The head size of the narrowest GPU build that holds `width`.
@@ -33,29 +36,36 @@ HEARTH_INLINE constexpr int gpu_head_size(int64_t width) {
   return width <= 64 ? 64 : width <= 128 ? 128 : kMaxGpuHeadSize;
 }
 
-/// The pattern of a block that keeps every entry.
+/// A pattern is the bit mask of a block that is kept only in part. This stands in for the index of
+/// one where the whole block is kept.
 inline constexpr int kFull = -1;
 
-/// For each plane and each block of one side, the blocks of the other side that are not empty, in
-/// ascending order. Each of these is an entry.
+/// `Plan::bits` holds each pattern twice, in `kBlock` words each time: by query, and then by key.
+inline constexpr int kPatternSides = 2;
+inline constexpr int kByQuery = 0;
+inline constexpr int kByKey = 1;
+
+/// The blocks that are not empty, in CSR form. Each block of queries has a list of blocks of keys
+/// in ascending order, or the reverse. An entry is one item of a list.
 struct BlockLists {
   const int64_t* offsets = nullptr;   ///< [planes * blocks + 1]
   const int32_t* blocks = nullptr;    ///< [entries]
   const int32_t* patterns = nullptr;  ///< [entries] kFull, or an index into `Plan::bits`
 };
 
+/// A mask at given lengths, as a block-sparse matrix. A plane is the mask of one sample and head.
 struct Plan {
   BlockLists by_query;
   BlockLists by_key;
-  /// [patterns, 2, kBlock]: for each query a bit for each key, then for each key a bit for each
-  /// query. Keys past the end are off, and queries past the end repeat the last one.
+  /// [patterns, kPatternSides, kBlock]: for each query a bit for each key, then for each key a bit
+  /// for each query. Keys past the end are off, and queries past the end repeat the last one.
   const uint64_t* bits = nullptr;
   int64_t entries = 0;
   int64_t batch = 1;  ///< 1 where the mask is the same for all.
   int64_t heads = 1;  ///< Likewise.
   int64_t query_blocks = 0;
-  int64_t repeats =
-      1;  ///< How many blocks of queries share each of those. Above 1 if Lq broadcasts.
+  /// How many blocks of a call's queries share each of the plan's. Above 1 if Lq broadcasts.
+  int64_t repeats = 1;
 
   [[nodiscard]] HEARTH_INLINE int64_t plane(int64_t b, int64_t h) const {
     return (batch > 1 ? b : 0) * heads + (heads > 1 ? h : 0);
@@ -99,6 +109,7 @@ struct Problem {
   double scale = 1;
   DropoutRate dropout;  ///< The mask's row is `query_index`, and its column the key.
 
+  /// How many query heads share a key head.
   [[nodiscard]] HEARTH_INLINE int64_t group() const { return heads / key_heads; }
   [[nodiscard]] HEARTH_INLINE int64_t query_blocks() const {
     return ceil_div<int64_t>(queries, kBlock);
@@ -111,15 +122,21 @@ struct Problem {
   /// Which block of `Backward::grad_scores` belongs to an entry of `plan.by_query`.
   [[nodiscard]] HEARTH_INLINE int64_t score_block(int64_t b, int64_t h, int64_t block,
                                                   int64_t entry) const {
+    // Samples, heads and blocks of queries that share a list of the plan each need their own copy.
     const int64_t copy = (plan.batch > 1 ? 0 : b) * (heads / plan.heads) + (plan.heads > 1 ? 0 : h);
     return (copy * plan.repeats + (plan.repeats > 1 ? block : 0)) * plan.entries + entry;
   }
 };
 
+/// What forward saves of each query's softmax, in this order.
+inline constexpr int kRowMax = 0;
+inline constexpr int kNormalizer = 1;  ///< 1 / sum, or 0 for a query without a key.
+inline constexpr int kStats = 2;
+
 struct Forward {
   View out;
-  /// [batch, heads, queries, 2]: max, then 1 / sum (0 without a key). Only the same build can read
-  /// them: a GPU's max may be a little low, and lacks the scale if there is no bias.
+  /// [batch, heads, queries, kStats]. Only the same build can read them: a GPU's row maximum may
+  /// be a little low, and lacks the scale if there is no bias.
   void* stats = nullptr;
   void* scratch = nullptr;
 };

@@ -1,9 +1,9 @@
-// What the GPU's planner is given: a mask as a short program of rules.
+// What the GPU's planner is given: a mask as a short program for a stack machine.
 //
 // A cell is one block of queries by one block of keys, in one plane. Planning takes three steps, in
 // none of which the host learns anything:
 //   1. `mark` writes three flags for each cell.
-//   2. The caller turns the flags into one running sum, which numbers the entries and patterns.
+//   2. The caller turns the flags into one prefix sum, which numbers the entries and patterns.
 //   3. `list` writes each cell's entries and pattern at those numbers.
 #pragma once
 
@@ -57,7 +57,7 @@ enum Flag : uint8_t {
   kFlags
 };
 
-/// So that the running sum of all flags fits 32 bits.
+/// So that the prefix sum of all flags fits 32 bits.
 inline constexpr int64_t kMaxCells = int64_t{1} << 29;
 
 /// The arrays of an `attention::Plan`, with room for at least what the mask needs. Spare entries

@@ -1,4 +1,4 @@
-// The gate and up products as one kernel on the tile product. Each staged tile of the input serves
+// The gate and up products as one kernel built on MMAs. Each staged tile of the input serves
 // both products, and the activation is applied while both sums are in registers.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace hearth::kernels::gpu::HEARTH_GPU::ffn {
 template <class T>
 struct DualGemm {
   using S = Stored<T>;
-  using Tiles = Tile<T>;
+  using Mma = MmaFor<T>;
   static constexpr int kColumns = 64;
   /// Neighbouring blocks go down this many blocks of rows, so that both operands stay in the cache.
   static constexpr int kBand = 8;
@@ -36,7 +36,7 @@ struct DualGemm {
   static constexpr int kBuffers = staging_buffers(kArchitecture);
   static constexpr int kWaveTiles = kColumns / 2 / kTile;
   /// The gate's tiles, and then the same columns of the up product.
-  using Sums = TileGrid<T, kRows / 2 / kTile, 2 * kWaveTiles>;
+  using Sums = AccumulatorGrid<T, kRows / 2 / kTile, 2 * kWaveTiles>;
   template <int Rows>
   using Copy = TileCopy<S, Rows, kDepth, kTileWaves * kWave>;
 
@@ -85,7 +85,7 @@ struct DualGemm {
     const int wave_column = wave_index() % 2 * (kColumns / 2);
     Sums sums{};
     begin(shared.stages[0], 0);
-    receive(x_copy, gate_copy, up_copy);
+    wait_for_tiles(x_copy, gate_copy, up_copy);
     for (int k = 0, buffer = 0; k < width; k += kDepth) {
       const Stage& stage = shared.stages[buffer];
       buffer ^= kBuffers - 1;
@@ -93,21 +93,21 @@ struct DualGemm {
       sums.template add_dots<kDepth>(
           min(width - k, kDepth),
           [&](int tile, int d) {
-            return Tiles::load_left(stage.x + (wave_row + tile * kTile) * kStride + d, kStride);
+            return Mma::load_a(stage.x + (wave_row + tile * kTile) * kStride + d, kStride);
           },
           [&](int tile, int d) {
             const int row = wave_column + tile % kWaveTiles * kTile;
-            return Tiles::load_right(stage.weights[tile / kWaveTiles] + row * kStride + d, kStride);
+            return Mma::load_b(stage.weights[tile / kWaveTiles] + row * kStride + d, kStride);
           });
-      receive(x_copy, gate_copy, up_copy);
+      wait_for_tiles(x_copy, gate_copy, up_copy);
     }
 
     HEARTH_UNROLL
     for (int r = 0; r < Sums::kRows; ++r) {
       HEARTH_UNROLL
-      for (int n = 0; n < kWaveTiles * Tiles::kSumRuns; ++n) {
-        const auto gates = sums.dot_run(r, n / Tiles::kSumRuns, n % Tiles::kSumRuns);
-        const auto ups = sums.dot_run(r, kWaveTiles + n / Tiles::kSumRuns, n % Tiles::kSumRuns);
+      for (int n = 0; n < kWaveTiles * Mma::kDotRuns; ++n) {
+        const auto gates = sums.dot_run(r, n / Mma::kDotRuns, n % Mma::kDotRuns);
+        const auto ups = sums.dot_run(r, kWaveTiles + n / Mma::kDotRuns, n % Mma::kDotRuns);
         finish(first_row + wave_row + Sums::row(r), first_column + wave_column + gates.column,
                gates.values, ups.values);
       }

@@ -1,4 +1,4 @@
-// Backward on the CPU, in three passes:
+// Backward on the CPU. params.hpp has the formulas for dz and delta. Threads share three passes:
 //   1. For each target, a record of what its edges need: score, max, 1 / sum and delta.
 //   2. Over the edges grouped by source, one gather of grad_out. It gives grad_x and, through the
 //      dot products, each edge's dz.
@@ -63,7 +63,7 @@ HEARTH_INLINE Vec<Accumulator<T>, G> head_dots(const T* a, const T* b, int64_t c
     const int64_t from = min(c, channels - W);
     for (int h = 0; h < G; ++h) {
       const int64_t at = h * channels + from;
-      products[h] += drop_first(load<W>(a + at) * load<W>(b + at), c - from);
+      products[h] += zero_first(load<W>(a + at) * load<W>(b + at), c - from);
     }
   }
   constexpr int K = min(G, W);
@@ -72,27 +72,28 @@ HEARTH_INLINE Vec<Accumulator<T>, G> head_dots(const T* a, const T* b, int64_t c
   return load<G>(dots);
 }
 
-/// A group's record is [4][group size], at four times its first head.
+/// The records of a group of heads lie together, as [field][head of the group].
 template <class T>
 void write_records(const gat::Problem& p, const gat::Backward& b) {
   using A = Accumulator<T>;
   const int64_t heads = p.heads;
-  const int64_t task_rows = (1 << 16) / (heads * p.channels) + 1;
+  constexpr int64_t kTaskElements = 1 << 16;
+  const int64_t task_rows = kTaskElements / (heads * p.channels) + 1;
   parallel_tasks(ceil_div(p.by_target.rows, task_rows), [&](int64_t task, int) {
     const int64_t end = min((task + 1) * task_rows, p.by_target.rows);
     for (int64_t row = task * task_rows; row < end; ++row) {
       for_each_group<A>(heads, [&](int64_t head, auto size) {
         constexpr int G = size;
         const int64_t at = row * heads + head;
-        const A* stats = static_cast<const A*>(b.stats) + row * 2 * heads + head;
+        const A* stats = static_cast<const A*>(b.stats) + row * gat::kStats * heads + head;
         auto delta = head_dots<G>(static_cast<const T*>(b.grad_out) + at * p.channels,
                                   static_cast<const T*>(b.out) + at * p.channels, p.channels);
         if (b.attention_delta != nullptr) delta += load<G>(static_cast<A*>(b.grad_score_dst) + at);
-        A* record = static_cast<A*>(b.records) + 4 * at;
-        store(record, load<G>(static_cast<const A*>(p.score_dst) + at));
-        store(record + G, load<G>(stats));
-        store(record + 2 * G, load<G>(stats + heads));
-        store(record + 3 * G, delta);
+        A* record = static_cast<A*>(b.records) + gat::kRecordFields * at;
+        store(record + gat::RecordScore * G, load<G>(static_cast<const A*>(p.score_dst) + at));
+        store(record + gat::RecordMax * G, load<G>(stats));
+        store(record + gat::RecordNormalizer * G, load<G>(stats + heads));
+        store(record + gat::RecordDelta * G, delta);
       });
     }
   });
@@ -101,11 +102,11 @@ void write_records(const gat::Problem& p, const gat::Backward& b) {
 /// What the edges of one batch carry across the gather, for one group of heads.
 template <class A, int G>
 struct EdgeState {
-  EdgeValues<A, G> kept;     ///< a * keep
-  EdgeValues<A, G> weights;  ///< a * keep * edge_weight
-  EdgeValues<A, G> slopes;   ///< leaky_relu'
-  EdgeValues<A, G> offsets;  ///< a * delta
-  EdgeValues<A, G> dots;     ///< <g[i], x[j]>, and 1 / sum until the gather
+  EdgeValues<A, G> kept;         ///< a * keep
+  EdgeValues<A, G> weights;      ///< a * keep * edge_weight
+  EdgeValues<A, G> slopes;       ///< leaky_relu'
+  EdgeValues<A, G> delta_terms;  ///< a * delta
+  EdgeValues<A, G> dots;         ///< <g[i], x[j]>, and 1 / sum until the gather
 };
 
 template <class A, int G>
@@ -117,7 +118,7 @@ template <class A, int G>
   const int32_t* targets = p.by_source.neighbors + batch.first_edge;
   const int32_t* upcoming = batch.ahead(p.by_source.neighbors, p.edges, kScoreLookahead);
   const int64_t* edge_ids = p.by_source.edge_ids + batch.first_edge;
-  const A* records = static_cast<const A*>(b.records) + 4 * head;
+  const A* records = static_cast<const A*>(b.records) + gat::kRecordFields * head;
   const A* score_src = static_cast<const A*>(p.score_src) + batch.first_row * heads + head;
   const A* edge_score = static_cast<const A*>(p.edge_score);
   // Subtracted in a pass of its own: fused into an FMA, it would not round as it did in forward.
@@ -125,24 +126,24 @@ template <class A, int G>
   maxima.pad(batch.edges);
   s.weights.pad(batch.edges);
   s.slopes.pad(batch.edges);
-  s.offsets.pad(batch.edges);
+  s.delta_terms.pad(batch.edges);
   s.dots.pad(batch.edges);
   for (int row = 0; row < batch.rows; ++row) {
-    const V own = load<G>(score_src + row * heads);
+    const V source_score = load<G>(score_src + row * heads);
     const int end = batch.starts[row + 1];
     for (int e = batch.starts[row]; e < end; ++e) {
-      for (int line = 0; line < 4 * G; line += 16) {
-        prefetch(records + upcoming[e] * 4 * heads + line);
+      for (int line = 0; line < gat::kRecordFields * G; line += kFloatsPerLine) {
+        prefetch(records + upcoming[e] * gat::kRecordFields * heads + line);
       }
-      const A* record = records + targets[e] * 4 * heads;
-      V z = own + load<G>(record);
+      const A* record = records + targets[e] * gat::kRecordFields * heads;
+      V z = source_score + load<G>(record + gat::RecordScore * G);
       if (edge_score != nullptr) z += load<G>(edge_score + edge_ids[e] * heads + head);
       const V factor = leaky_slope(z, slope);
       s.slopes.set(e, factor);
       s.weights.set(e, z * factor);
-      maxima.set(e, load<G>(record + G));
-      s.dots.set(e, load<G>(record + 2 * G));
-      s.offsets.set(e, load<G>(record + 3 * G));
+      maxima.set(e, load<G>(record + gat::RecordMax * G));
+      s.dots.set(e, load<G>(record + gat::RecordNormalizer * G));
+      s.delta_terms.set(e, load<G>(record + gat::RecordDelta * G));
     }
   }
   const bool dropout = p.dropout.seed != nullptr;
@@ -150,7 +151,7 @@ template <class A, int G>
   for (int i = 0; i < batch.edges * G; i += kLanes<A>) {
     const Vec<A> a = exp(s.weights.flat(i) - maxima.flat(i)) * s.dots.flat(i);
     const Vec<A> kept = dropout ? a * s.kept.flat(i) : a;
-    s.offsets.set_flat(i, a * s.offsets.flat(i));
+    s.delta_terms.set_flat(i, a * s.delta_terms.flat(i));
     s.kept.set_flat(i, kept);
     s.weights.set_flat(i, kept);
   }
@@ -171,12 +172,12 @@ template <class A, int G>
   }
   if (const A* grad = static_cast<const A*>(b.grad_attention)) {
     for (int e = 0; e < batch.edges; ++e) {
-      s.offsets.set(e, s.offsets.get(e) - s.kept.get(e) * load<G>(grad + at(e)));
+      s.delta_terms.set(e, s.delta_terms.get(e) - s.kept.get(e) * load<G>(grad + at(e)));
     }
   }
   EdgeValues<A, G>& dz = s.dots;
   for (int i = 0; i < batch.edges * G; i += kLanes<A>) {
-    dz.set_flat(i, (s.weights.flat(i) * s.dots.flat(i) - s.offsets.flat(i)) * s.slopes.flat(i));
+    dz.set_flat(i, (s.weights.flat(i) * s.dots.flat(i) - s.delta_terms.flat(i)) * s.slopes.flat(i));
   }
   A* edge_dz = static_cast<A*>(b.edge_dz) + batch.first_edge * heads + head;
   for (int e = 0; e < batch.edges; ++e) store(edge_dz + e * heads, dz.get(e));
@@ -193,7 +194,7 @@ template <class T>
 void gat_backward(const gat::Problem& p, const gat::Backward& b) {
   using A = Accumulator<T>;
   const int64_t width = p.heads * p.channels;
-  // grad_score_dst holds the attention's share of delta until the records are written.
+  // grad_score_dst holds the part of delta from grad_attention until the records are written.
   if (b.attention_delta != nullptr) sum_by_target<A>(p, b, b.attention_delta, p.by_target.edge_ids);
   write_records<T>(p, b);
   for_each_batch(p.by_source, p.edges, width, [&](const Batch& batch) {
@@ -205,7 +206,7 @@ void gat_backward(const gat::Problem& p, const gat::Backward& b) {
       g.weights = state.weights.data;
       g.dots = state.dots.data;
       g.own_features = static_cast<const T*>(p.x) + batch.first_row * width + head * p.channels;
-      gather<T, true>(g);
+      gather<T, /*Dots=*/true>(g);
       score_gradients(p, b, batch, head, state);
     });
   });

@@ -34,6 +34,7 @@ struct Batch {
   }
 };
 
+/// Calls `body(batch)` over the rows from `row` to before `end`, and skips the hubs.
 template <class F>
 HEARTH_INLINE void visit_rows(const gat::Adjacency& adjacency, int64_t row, int64_t end,
                               const F& body) {
@@ -61,9 +62,13 @@ HEARTH_INLINE void visit_rows(const gat::Adjacency& adjacency, int64_t row, int6
 /// Calls `body(batch)` in parallel, over every row and piece. `width` is the work per edge.
 template <class F>
 void for_each_batch(const gat::Adjacency& adjacency, int64_t edges, int64_t width, const F& body) {
-  const int64_t task_edges = max<int64_t>((1 << 19) / (width + 64), gat::kPieceEdges);
+  // Work is counted in channels. Finding and weighting an edge costs about as much as 64 of them.
+  constexpr int64_t kTaskWork = 1 << 19;
+  constexpr int64_t kEdgeOverhead = 64;
+  const int64_t task_edges = max<int64_t>(kTaskWork / (width + kEdgeOverhead), gat::kPieceEdges);
   const int64_t task_pieces = task_edges / gat::kPieceEdges;
-  const int64_t task_rows = task_edges / (edges / max<int64_t>(adjacency.rows, 1) + 1) + 1;
+  const int64_t mean_degree = edges / max<int64_t>(adjacency.rows, 1);
+  const int64_t task_rows = task_edges / (mean_degree + 1) + 1;
   const int64_t piece_tasks = ceil_div(adjacency.pieces, task_pieces);
   parallel_tasks(piece_tasks + ceil_div(adjacency.rows, task_rows), [&](int64_t task, int) {
     if (task >= piece_tasks) {
@@ -100,6 +105,7 @@ struct alignas(64) EdgeValues {
 
   HEARTH_INLINE Vec<A, G> get(int edge) const { return load<G>(data + edge * G); }
   HEARTH_INLINE void set(int edge, Vec<A, G> value) { store(data + edge * G, value); }
+  // The same values as one flat array, in vectors of full width.
   HEARTH_INLINE Vec<A> flat(int index) const { return load<kLanes<A>>(data + index); }
   HEARTH_INLINE void set_flat(int index, Vec<A> value) { store(data + index, value); }
 

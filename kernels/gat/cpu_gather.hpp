@@ -20,22 +20,25 @@ struct Gather {
   int64_t stride;  ///< heads * channels
   int group;       ///< heads in the group, the stride of the three arrays below
   const Accumulator<T>* weights;
-  const Accumulator<T>* row_scales;  ///< forward: multiplies each row's sum
-  Accumulator<T>* dots;              ///< backward: receives the dot products
-  const T* features;                 ///< the neighbours'
-  const T* own_features;             ///< backward
-  T* out;                            ///< for whole rows
-  Accumulator<T>* piece_out;         ///< for a piece, else null
+  const Accumulator<T>* normalizers;  ///< forward: multiplies each row's sum
+  Accumulator<T>* dots;               ///< backward: receives the dot products
+  const T* features;                  ///< the neighbours' rows
+  const T* own_features;              ///< backward
+  T* out;                             ///< for whole rows
+  Accumulator<T>* piece_out;          ///< for a piece, else null
 };
 
 /// How many edges ahead to prefetch: about 16 kB, which covers the latency of memory.
 HEARTH_INLINE int64_t prefetch_distance(int64_t row_bytes) {
-  return min<int64_t>(max<int64_t>(16384 / row_bytes, 16), 64);
+  constexpr int64_t kBytesAhead = 16384;
+  constexpr int64_t kLeastEdges = 16;
+  constexpr int64_t kMostEdges = 64;
+  return min(max(kBytesAhead / row_bytes, kLeastEdges), kMostEdges);
 }
 
 /// `v` with its first `count` lanes zeroed.
 template <class V>
-HEARTH_INLINE V drop_first(V v, int64_t count) {
+HEARTH_INLINE V zero_first(V v, int64_t count) {
   if constexpr (kLanesOf<V> == 1) {
     return count > 0 ? V{} : v;
   } else {
@@ -48,21 +51,23 @@ template <class T, bool Dots, int W, int Heads, int Vectors>
 [[gnu::noinline]] void gather_pass(const Gather<T>& args, int head, int64_t channel) {
   using A = Accumulator<T>;
   using V = Vec<A, W>;
-  constexpr int kSlots = Heads * Vectors;
-  constexpr int kSlotsPerLine = max<int>(64 / (W * sizeof(T)), 1);
+  constexpr int kSlots = Heads * Vectors;  // A slot is one vector of accumulators.
+  constexpr int kSlotsPerLine = max<int>(kCacheLineBytes / (W * sizeof(T)), 1);
   const Gather<T> g = args;  // A local copy, which no store below can alias.
-  const bool ragged = g.channels * sizeof(T) % 64 != 0 && g.stride * sizeof(T) > 32;
+  const bool ragged =
+      g.channels * sizeof(T) % kCacheLineBytes != 0 && g.stride * sizeof(T) > kCacheLineBytes / 2;
   int64_t column[kSlots];
   for (int s = 0; s < kSlots; ++s) {
     column[s] = (head + s / Vectors) * g.channels + min(channel + s % Vectors * W, g.channels - W);
   }
   for (int row = 0; row < g.batch->rows; ++row) {
-    V sums[kSlots] = {};
+    V acc[kSlots] = {};
     V own[kSlots];
+    // Lanes that overlap the vector before are zeroed, so that each channel counts once.
     if constexpr (Dots) {
 #pragma GCC unroll 8
       for (int s = 0; s < kSlots; ++s) {
-        own[s] = drop_first(load<W>(g.own_features + row * g.stride + column[s]),
+        own[s] = zero_first(load<W>(g.own_features + row * g.stride + column[s]),
                             max<int64_t>(channel + (s % Vectors + 1) * W - g.channels, 0));
       }
     }
@@ -78,7 +83,7 @@ template <class T, bool Dots, int W, int Heads, int Vectors>
       for (int s = 0; s < kSlots; ++s) {
         if (s % kSlotsPerLine == 0) prefetch(upcoming + column[s]);
         const V value = load<W>(neighbor + column[s]);
-        sums[s] += weights[s / Vectors] * value;
+        acc[s] += weights[s / Vectors] * value;
         if constexpr (Dots) {
           V& product = products[s / Vectors];
           product = s % Vectors == 0 ? own[s] * value : product + own[s] * value;
@@ -93,10 +98,9 @@ template <class T, bool Dots, int W, int Heads, int Vectors>
 #pragma GCC unroll 8
     for (int s = 0; s < kSlots; ++s) {
       if (g.piece_out != nullptr) {
-        store(g.piece_out + column[s], sums[s]);
+        store(g.piece_out + column[s], acc[s]);
       } else {
-        const V scaled =
-            Dots ? sums[s] : sums[s] * g.row_scales[row * g.group + head + s / Vectors];
+        const V scaled = Dots ? acc[s] : acc[s] * g.normalizers[row * g.group + head + s / Vectors];
         store(g.out + row * g.stride + column[s], scaled);
       }
     }

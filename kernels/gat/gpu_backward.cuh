@@ -1,5 +1,7 @@
-// Backward on the GPU, in the CPU's three passes. A lane group owns one head of one item, and sums
-// that head's dot products among its lanes. Every result has one writer, so there are no atomics.
+// Backward on the GPU, in the three passes that cpu_backward.hpp lists: `WriteRecords`, `Propagate`
+// and `SumByTarget`. params.hpp has the formulas for dz and delta. A lane group owns one head of
+// one item, and sums that head's dot products among its lanes. Every result has one writer, so
+// there are no atomics.
 #pragma once
 
 #include "gat/gpu_forward.cuh"
@@ -9,8 +11,8 @@ namespace hearth::kernels::gpu::HEARTH_GPU::gat {
 /// What an edge needs of its target, for one head, in one load.
 struct alignas(16) Record {
   float score;
-  float top;
-  float scale;
+  float row_max;
+  float normalizer;
   float delta;
 };
 
@@ -81,24 +83,25 @@ struct WriteRecords : FlatKernel {
 /// The gather of grad_out. A head that is wider than its group takes several sweeps over the edges;
 /// dz is linear in the dot product, so each sweep adds its share.
 ///
-/// Every lane reads its channels of each edge. All else about an edge is the same for the whole
-/// group, so `Team` neighbouring lanes deal out the edges of a trip and exchange the results. The
-/// wave stays together until its longest item ends, which makes those exchanges cheap.
+/// The loop takes `kEdgesAtOnce` edges at a time, and every lane reads its channels of each. An
+/// edge's scalars are the same for the whole group, so a team of `Team` neighbouring lanes divides
+/// that work: each edge has one owner in the team, and shuffles pass on what the owner finds. The
+/// wave stays together until its longest item ends, which makes those shuffles cheap.
 template <class T, int N, int Team>
 struct Propagate : FlatKernel {
-  static constexpr int kDealt = kEdgesAtOnce / Team;  ///< Lane r is dealt edges r, r + Team, ...
+  static constexpr int kEdgesPerLane = kEdgesAtOnce / Team;  ///< Lane r owns edges r, r + Team, ...
   using Lanes = WaveGroup<Team>;
 
   Problem p;
   Backward b;
   int group_width;
 
-  /// What a lane knows of an edge that it was dealt.
+  /// What a lane knows of an edge that it owns.
   struct Edge {
     int64_t id;
-    float kept;    ///< a * keep
-    float weight;  ///< a * keep * edge_weight
-    float offset;  ///< What dz lacks of `weight` times the dot product, before the slope.
+    float kept;        ///< a * keep
+    float weight;      ///< a * keep * edge_weight
+    float delta_term;  ///< dz = (weight * <g, x> - delta_term) * slope
     float slope;
   };
 
@@ -114,21 +117,21 @@ struct Propagate : FlatKernel {
       item.result(b.grad_score_src, b.piece_sums, p.heads)[place.head] = dz_sum;
   }
 
-  HEARTH_DEVICE static void put(void* array, int64_t index, float value, bool add) {
+  HEARTH_DEVICE static void store_or_add(void* array, int64_t index, float value, bool add) {
     if (array != nullptr)
       static_cast<float*>(array)[index] = add ? read(array, index) + value : value;
   }
 
-  /// The value of edge `u`, from the lane that it was dealt to.
+  /// The value of edge `u`, from the lane that owns it.
   template <class V>
-  HEARTH_DEVICE static V of_edge(int u, V dealt) {
-    if constexpr (Team == 1) return dealt;
-    return bit_cast<V>(Lanes::from(u % Team, bit_cast<float>(dealt)));
+  HEARTH_DEVICE static V broadcast_from_owner(int u, V value) {
+    if constexpr (Team == 1) return value;
+    return bit_cast<V>(Lanes::from(u % Team, bit_cast<float>(value)));
   }
 
   /// Sums each edge's `values` over the group, and leaves those of the lane's own edges first.
   /// A step within the team hands half of the edges to the other lane, and takes the other half.
-  HEARTH_DEVICE void sum_and_deal(float (&values)[kEdgesAtOnce]) const {
+  HEARTH_DEVICE void reduce_scatter(float (&values)[kEdgesAtOnce]) const {
     HEARTH_UNROLL
     for (int bit = 1; bit < Team; bit *= 2) {
       const bool odd = (Lanes::rank() & bit) != 0;
@@ -136,82 +139,86 @@ struct Propagate : FlatKernel {
       for (int k = 0; k < kEdgesAtOnce / (2 * bit); ++k) {
         const float first = values[2 * k];
         const float second = values[2 * k + 1];
-        values[k] = (odd ? second : first) + Lanes::across(bit, odd ? first : second);
+        values[k] = (odd ? second : first) + Lanes::from_xor(bit, odd ? first : second);
       }
     }
-    if constexpr (kDealt == 1) values[0] = WaveGroup<>::sum(values[0], group_width - Team);
+    // Only a team of full size can be part of a wider group, whose teams are summed here.
+    if constexpr (kEdgesPerLane == 1) values[0] = WaveGroup<>::sum(values[0], group_width - Team);
   }
 
   [[nodiscard]] HEARTH_DEVICE Edge edge_at(int64_t position, uint32_t target, int64_t head,
-                                           float own_score, const EdgeTerms& terms) const {
+                                           float source_score, const EdgeTerms& terms) const {
     const Record record = static_cast<const Record*>(
         b.records)[uint64_t{target} * static_cast<uint32_t>(p.heads) + head];
     const bool by_id = terms.any() || b.grad_attention != nullptr;
     const int64_t id = by_id ? p.by_source.edge_ids[position] : 0;
-    const float z = own_score + record.score + terms.score(id);
-    const float a = fast_exp(terms.leaky_relu(z) - record.top) * record.scale;
+    const float z = source_score + record.score + terms.score(id);
+    const float a = fast_exp(terms.leaky_relu(z) - record.row_max) * record.normalizer;
     const float kept = a * terms.keep(id);
-    float offset = a * record.delta;
-    if (b.grad_attention != nullptr) offset -= kept * read(b.grad_attention, id * p.heads + head);
-    return {id, kept, kept * terms.weight(id), offset, terms.slope(z)};
+    float delta_term = a * record.delta;
+    if (b.grad_attention != nullptr)
+      delta_term -= kept * read(b.grad_attention, id * p.heads + head);
+    return {id, kept, kept * terms.weight(id), delta_term, terms.slope(z)};
   }
 
-  /// Returns the sum of dz over the edges that this lane was dealt.
+  /// Returns the sum of dz over the edges that this lane owns.
   [[nodiscard]] HEARTH_DEVICE float sweep(const Item& item, const Place& place,
                                           int64_t first_channel) const {
     const int64_t width = p.heads * p.channels;
     const int64_t channel = first_channel + place.slot * N;
     const bool active = item.valid && channel < p.channels;  // Spare lanes stay for the exchanges.
-    const bool later = first_channel > 0;
+    const bool is_later_sweep = first_channel > 0;
     const int64_t column = place.head * p.channels + (active ? channel : 0);
     const T* grad_out = static_cast<const T*>(b.grad_out) + column;
     const EdgeTerms terms(p, place.head);
-    const float own_score = read(p.score_src, item.row * p.heads + place.head);
-    const auto own = load_floats<N>(static_cast<const T*>(p.x) + item.row * width + column);
+    const float source_score = read(p.score_src, item.row * p.heads + place.head);
+    const auto source_x = load_floats<N>(static_cast<const T*>(p.x) + item.row * width + column);
     Pack<float, N> total{};
     float dz_sum = 0;
-    int left = item.valid ? static_cast<int>(item.end - item.begin) : 0;
-    for (int64_t first = item.begin + Lanes::rank(); any_lane(left > 0);
-         first += kEdgesAtOnce, left -= kEdgesAtOnce) {
-      const auto is_edge = [&](int k) { return k * Team + Lanes::rank() < left; };
-      uint32_t targets[kDealt] = {};
+    int edges_left = item.valid ? static_cast<int>(item.end - item.begin) : 0;
+    for (int64_t first = item.begin + Lanes::rank(); any_lane(edges_left > 0);
+         first += kEdgesAtOnce, edges_left -= kEdgesAtOnce) {
+      const auto is_edge = [&](int k) { return k * Team + Lanes::rank() < edges_left; };
+      uint32_t targets[kEdgesPerLane] = {};
       HEARTH_UNROLL
-      for (int k = 0; k < kDealt; ++k) {
+      for (int k = 0; k < kEdgesPerLane; ++k) {
         if (is_edge(k)) targets[k] = p.by_source.neighbors[first + k * Team];
       }
       // Past the end, target 0 is loaded and not used. That keeps the loads branch-free.
       Pack<T, N> rows[kEdgesAtOnce];
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
-        const uint64_t target = of_edge(u, targets[u / Team]);
+        const uint64_t target = broadcast_from_owner(u, targets[u / Team]);
         rows[u] = load_pack<N>(grad_out + target * static_cast<uint32_t>(width));
       }
-      Edge edges[kDealt] = {};
+      Edge edges[kEdgesPerLane] = {};
       HEARTH_UNROLL
-      for (int k = 0; k < kDealt; ++k) {
+      for (int k = 0; k < kEdgesPerLane; ++k) {
         if (is_edge(k))
-          edges[k] = edge_at(first + k * Team, targets[k], place.head, own_score, terms);
+          edges[k] = edge_at(first + k * Team, targets[k], place.head, source_score, terms);
       }
       float products[kEdgesAtOnce];
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
         const auto g = to_floats(rows[u]);
-        const float weight = of_edge(u, edges[u / Team].weight);
-        products[u] = active ? dot(g, own) : 0;
-        if (u >= left) continue;
+        const float weight = broadcast_from_owner(u, edges[u / Team].weight);
+        products[u] = active ? dot(g, source_x) : 0;
+        if (u >= edges_left) continue;
         HEARTH_UNROLL
         for (int i = 0; i < N; ++i) total[i] += weight * g[i];
       }
-      sum_and_deal(products);
+      reduce_scatter(products);
       HEARTH_UNROLL
-      for (int k = 0; k < kDealt; ++k) {
+      for (int k = 0; k < kEdgesPerLane; ++k) {
         if (!is_edge(k) || place.slot >= Team) continue;
         const Edge& edge = edges[k];
-        const float dz = (edge.weight * products[k] - (later ? 0 : edge.offset)) * edge.slope;
+        const float dz =
+            (edge.weight * products[k] - (is_later_sweep ? 0 : edge.delta_term)) * edge.slope;
         dz_sum += dz;
-        put(b.edge_dz, (first + k * Team) * p.heads + place.head, dz, later);
-        put(b.grad_edge_score, edge.id * p.heads + place.head, dz, later);
-        put(b.grad_edge_weight, edge.id * p.heads + place.head, edge.kept * products[k], later);
+        store_or_add(b.edge_dz, (first + k * Team) * p.heads + place.head, dz, is_later_sweep);
+        store_or_add(b.grad_edge_score, edge.id * p.heads + place.head, dz, is_later_sweep);
+        store_or_add(b.grad_edge_weight, edge.id * p.heads + place.head, edge.kept * products[k],
+                     is_later_sweep);
       }
     }
     if (active && item.piece < 0)

@@ -1,6 +1,7 @@
-// Forward on the GPU. A work item is a row of the edges grouped by target, or a piece of a hub.
+// Forward on the GPU: out[i] = the sum of softmax(z)[e] * x[j] over i's edges, as in params.hpp.
+// A work item is a row of the edges grouped by target, or a piece of a hub.
 // Each thread owns 16 bytes of one head of one item, so neighbouring threads read neighbouring
-// bytes of a source's row. It keeps its head's softmax online by itself: that repeats a few
+// bytes of a source's row. It keeps its head's online softmax by itself: that repeats a few
 // exponentials in a kernel that waits on memory, and needs no exchange between lanes.
 #pragma once
 
@@ -37,7 +38,8 @@ HEARTH_DEVICE Item item_at(const Adjacency& adjacency, int64_t index) {
   return {whole, -1, whole.end - whole.begin <= kPieceEdges};
 }
 
-/// A thread's place in [index][head][slot].
+/// A thread's coordinates in [index][head][slot]. The index names an item, a hub or a node, and the
+/// slot tells apart the threads that share a head of it.
 struct Place {
   HEARTH_DEVICE Place(int64_t thread, int64_t heads, int64_t slots)
       : index(thread / (heads * slots)),
@@ -53,7 +55,7 @@ HEARTH_DEVICE float read(const void* array, int64_t index) {
   return static_cast<const float*>(array)[index];
 }
 
-/// The terms of an edge that are found by its id, for one head.
+/// An edge's optional terms, for one head: its own score, its weight and its dropout factor.
 class EdgeTerms {
  public:
   HEARTH_DEVICE EdgeTerms(const Problem& p, int64_t head)
@@ -70,7 +72,7 @@ class EdgeTerms {
   }
   [[nodiscard]] HEARTH_DEVICE float keep(int64_t id) const {
     if (p_.dropout.seed == nullptr) return 1;
-    return mask_.keeps(mask_.row_key(id) ^ head_key_) ? scale_ : 0;
+    return mask_.keeps(mask_.row_key(id) ^ head_key_) ? dropout_scale_ : 0;
   }
   [[nodiscard]] HEARTH_DEVICE float slope(float z) const { return z > 0 ? 1 : slope_; }
   /// A select and not a product with `slope`, so that no FMA rounds it otherwise in backward.
@@ -81,7 +83,7 @@ class EdgeTerms {
   int64_t head_;
   DropoutMask mask_;
   uint32_t head_key_;
-  float scale_ = static_cast<float>(p_.dropout.scale);
+  float dropout_scale_ = static_cast<float>(p_.dropout.scale);
   float slope_ = static_cast<float>(p_.negative_slope);
 };
 
@@ -97,20 +99,20 @@ struct Aggregate : FlatKernel {
     const int64_t width = p.heads * p.channels;
     const int64_t column = place.head * p.channels + place.slot * N;
     const EdgeTerms terms(p, place.head);
-    const float own = read(p.score_dst, item.row * p.heads + place.head);
+    const float target_score = read(p.score_dst, item.row * p.heads + place.head);
     OnlineSoftmax<float> softmax;
-    Pack<float, N> total{};
+    Pack<float, N> acc{};
     for (int64_t first = item.begin; first < item.end; first += kEdgesAtOnce) {
       Pack<T, N> rows[kEdgesAtOnce];
       float scores[kEdgesAtOnce];
       float factors[kEdgesAtOnce];
-      float top = softmax.top;
+      float row_max = softmax.row_max;
       // Past the end, the last edge is loaded again and not used. That keeps the loads branch-free.
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
         const int64_t source = p.by_target.neighbors[min(first + u, item.end - 1)];
         rows[u] = load_pack<N>(static_cast<const T*>(p.x) + source * width + column);
-        scores[u] = read(p.score_src, source * p.heads + place.head) + own;
+        scores[u] = read(p.score_src, source * p.heads + place.head) + target_score;
         factors[u] = 1;
       }
       HEARTH_UNROLL
@@ -121,29 +123,29 @@ struct Aggregate : FlatKernel {
           factors[u] = terms.keep(id) * terms.weight(id);
         }
         scores[u] = terms.leaky_relu(scores[u]);
-        top = max(top, scores[u]);
+        row_max = max(row_max, scores[u]);
       }
-      const float shrink = softmax.raise(top, FastExp{});
+      const float rescale = softmax.raise_max(row_max, FastExp{});
       HEARTH_UNROLL
-      for (int i = 0; i < N; ++i) total[i] *= shrink;
+      for (int i = 0; i < N; ++i) acc[i] *= rescale;
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
         if (first + u >= item.end) continue;
-        const float e = softmax.add(scores[u], FastExp{});
+        const float weight = softmax.add(scores[u], FastExp{});
         HEARTH_UNROLL
-        for (int i = 0; i < N; ++i) total[i] += e * factors[u] * to_float(rows[u][i]);
+        for (int i = 0; i < N; ++i) acc[i] += weight * factors[u] * to_float(rows[u][i]);
       }
     }
-    const float scale = softmax.normalizer();
+    const float normalizer = softmax.normalizer();
     if (item.piece < 0) {
-      store_floats(static_cast<T*>(f.out) + item.row * width + column, total, scale);
+      store_floats(static_cast<T*>(f.out) + item.row * width + column, acc, normalizer);
     } else {
-      store_floats(static_cast<float*>(f.piece_rows) + item.piece * width + column, total);
+      store_floats(static_cast<float*>(f.piece_rows) + item.piece * width + column, acc);
     }
     if (place.slot == 0) {
-      float* stats = item.result(f.stats, f.piece_stats, 2 * p.heads) + place.head;
-      stats[0] = softmax.top;
-      stats[p.heads] = item.piece < 0 ? scale : softmax.sum;
+      float* stats = item.result(f.stats, f.piece_stats, kStats * p.heads) + place.head;
+      stats[0] = softmax.row_max;
+      stats[p.heads] = item.piece < 0 ? normalizer : softmax.sum;
     }
   }
 };
@@ -160,22 +162,23 @@ struct MergeHubs : FlatKernel {
     const int64_t begin = p.by_target.hub_pieces[place.index];
     const int64_t end = p.by_target.hub_pieces[place.index + 1];
     OnlineSoftmax<float> softmax;
-    float total = 0;
+    float acc = 0;
     for (int64_t k = begin; k < end; ++k) {
-      const OnlineSoftmax<float> piece{read(f.piece_stats, 2 * k * p.heads + place.head),
-                                       read(f.piece_stats, (2 * k + 1) * p.heads + place.head)};
-      total *= softmax.raise(piece.top, FastExp{});
-      total += softmax.merge(piece, FastExp{}) *
-               read(f.piece_rows, (k * p.heads + place.head) * p.channels + place.slot);
+      const OnlineSoftmax<float> piece{
+          read(f.piece_stats, kStats * k * p.heads + place.head),
+          read(f.piece_stats, (kStats * k + 1) * p.heads + place.head)};
+      acc *= softmax.raise_max(piece.row_max, FastExp{});
+      acc += softmax.merge(piece, FastExp{}) *
+             read(f.piece_rows, (k * p.heads + place.head) * p.channels + place.slot);
     }
     const int64_t row = p.by_target.hub_rows[place.index];
-    const float scale = softmax.normalizer();
+    const float normalizer = softmax.normalizer();
     static_cast<T*>(f.out)[(row * p.heads + place.head) * p.channels + place.slot] =
-        from_float<T>(total * scale);
+        from_float<T>(acc * normalizer);
     if (place.slot == 0) {
-      float* stats = static_cast<float*>(f.stats) + 2 * row * p.heads + place.head;
-      stats[0] = softmax.top;
-      stats[p.heads] = scale;
+      float* stats = static_cast<float*>(f.stats) + kStats * row * p.heads + place.head;
+      stats[0] = softmax.row_max;
+      stats[p.heads] = normalizer;
     }
   }
 };
@@ -190,15 +193,15 @@ struct WriteAttention : FlatKernel {
     const Item item = item_at(p.by_target, place.index);
     if (!item.valid) return;
     const EdgeTerms terms(p, place.head);
-    const float own = read(p.score_dst, item.row * p.heads + place.head);
-    const float top = read(f.stats, 2 * item.row * p.heads + place.head);
-    const float scale = read(f.stats, (2 * item.row + 1) * p.heads + place.head);
+    const float target_score = read(p.score_dst, item.row * p.heads + place.head);
+    const float row_max = read(f.stats, kStats * item.row * p.heads + place.head);
+    const float normalizer = read(f.stats, (kStats * item.row + 1) * p.heads + place.head);
     for (int64_t e = item.begin; e < item.end; ++e) {
       const int64_t id = p.by_target.edge_ids[e];
-      const float z = read(p.score_src, p.by_target.neighbors[e] * p.heads + place.head) + own +
-                      terms.score(id);
+      const float z = read(p.score_src, p.by_target.neighbors[e] * p.heads + place.head) +
+                      target_score + terms.score(id);
       static_cast<float*>(f.attention)[id * p.heads + place.head] =
-          fast_exp(terms.leaky_relu(z) - top) * scale * terms.keep(id);
+          fast_exp(terms.leaky_relu(z) - row_max) * normalizer * terms.keep(id);
     }
   }
 };

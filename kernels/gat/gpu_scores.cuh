@@ -1,4 +1,8 @@
-// A layer's attention scores from its projected features, and their gradients, on the GPU.
+// A layer's attention scores from its projected features, and their gradients, on the GPU. For the
+// source's and the target's attention vector, with g the gradient of the score:
+//   score[n, h]  = <x[n, h], vector[h]>
+//   grad_x[n, h] = the sum of g[n, h] * vector[h] over both vectors
+//   grad_vector[h] = the sum of g[n, h] * x[n, h] over the nodes, left as partial sums
 #pragma once
 
 #include "gat/gpu_forward.cuh"

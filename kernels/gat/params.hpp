@@ -1,5 +1,5 @@
-// What the GAT kernels are given. Every array is dense and row-major, and starts at a multiple of
-// 16 bytes.
+// What the kernels of graph attention (GAT; Veličković et al., arXiv:1710.10903) are given. Every
+// array is dense and row-major, and starts at a multiple of 16 bytes.
 //
 // For edge e from source j to target i, and each head:
 //   z[e]   = leaky_relu(score_src[j] + score_dst[i] + edge_score[e])
@@ -20,7 +20,7 @@ namespace hearth::kernels::gat {
 /// are worked on apart and merged in order, so results don't depend on who did which.
 inline constexpr int kPieceEdges = 256;
 
-/// The edges grouped by one of their ends, each group in the caller's order.
+/// The edges in CSR form. A row is the edges of one target, or one source, in the caller's order.
 struct Adjacency {
   int64_t rows = 0;
   int64_t hubs = 0;
@@ -28,9 +28,9 @@ struct Adjacency {
   const int64_t* offsets = nullptr;     ///< [rows + 1] where each row's edges start
   const int32_t* neighbors = nullptr;   ///< [edges] the other end
   const int64_t* edge_ids = nullptr;    ///< [edges] the position in the caller's order
-  const int64_t* hub_rows = nullptr;    ///< [hubs]
+  const int64_t* hub_rows = nullptr;    ///< [hubs] each hub's row
   const int64_t* hub_pieces = nullptr;  ///< [hubs + 1] each hub's first piece
-  const int64_t* piece_hubs = nullptr;  ///< [pieces]
+  const int64_t* piece_hubs = nullptr;  ///< [pieces] each piece's hub
 };
 
 /// A run of one row's edges.
@@ -65,12 +65,19 @@ struct Problem {
   DropoutRate dropout;  ///< The mask's row is the edge id, and its column the head.
 };
 
+/// What forward saves for each row and head: the row maximum, and then the normalizer 1 / sum.
+inline constexpr int kStats = 2;
+
+/// Backward gathers what an edge needs of its target and head in a record with these fields.
+enum RecordField : uint8_t { RecordScore, RecordMax, RecordNormalizer, RecordDelta };
+inline constexpr int kRecordFields = 4;
+
 struct Forward {
   void* out = nullptr;          ///< T [targets, heads, channels]
-  void* stats = nullptr;        ///< [targets, 2, heads]: max, then 1 / sum (0 for an empty row)
+  void* stats = nullptr;        ///< [targets, kStats, heads]; an empty row's normalizer is 0
   void* attention = nullptr;    ///< [edges, heads] a * keep, or null
   void* piece_rows = nullptr;   ///< scratch [target pieces, heads, channels]
-  void* piece_stats = nullptr;  ///< scratch [target pieces, 2, heads]
+  void* piece_stats = nullptr;  ///< scratch [target pieces, kStats, heads]: max and sum
 };
 
 struct Backward {
@@ -84,7 +91,7 @@ struct Backward {
   void* grad_score_dst = nullptr;         ///< [targets, heads]
   void* grad_edge_score = nullptr;        ///< [edges, heads], or null
   void* grad_edge_weight = nullptr;       ///< [edges, heads], to be summed over heads, or null
-  void* records = nullptr;                ///< scratch [targets, 4 * heads]
+  void* records = nullptr;                ///< scratch [targets, kRecordFields * heads]
   void* edge_dz = nullptr;                ///< scratch [edges, heads], in `by_source` order
   void* piece_rows = nullptr;             ///< scratch [source pieces, heads, channels]
   void* piece_sums = nullptr;             ///< scratch [the larger count of pieces, heads]

@@ -1,39 +1,44 @@
-// The running state of a softmax whose scores arrive in parts, for every kernel on every device.
+// The online softmax (Milakov and Gimelshein, arXiv:1805.02867), for every kernel on every device.
+//
+// A row's scores arrive in parts. Over those seen so far, the state is
+//   row_max = the largest score,   sum = the sum of exp(score - row_max)
+// When the maximum rises, every sum of such weights is multiplied by exp(old max - new max).
 #pragma once
 
 #include "platform/scalar.hpp"
 
 namespace hearth::kernels {
 
-/// A score's weight is `exp(score - top)`, and its probability is that times `normalizer()`.
+/// A score's weight is `exp(score - row_max)`, and its probability is that times `normalizer()`.
 /// `V` is `A`, or a vector of it with a softmax in each lane. Each kernel passes its own `exp`.
 template <class A, class V = A>
 struct OnlineSoftmax {
-  V top = V{} + kLowest<A>;
+  V row_max = V{} + kLowest<A>;
   V sum{};
 
-  /// Lifts `top` to at least `score`. Returns the factor for all else that was summed so far.
+  /// Raises `row_max` to at least `score`. Returns the factor for the caller's own accumulators.
   template <class Exp>
-  HEARTH_IN_KERNEL V raise(V score, const Exp& exp) {
-    const V next = top < score ? score : top;
-    const V shrink = exp(top - next);
-    top = next;
-    sum *= shrink;
-    return shrink;
+  HEARTH_IN_KERNEL V raise_max(V score, const Exp& exp) {
+    const V next = row_max < score ? score : row_max;
+    const V rescale = exp(row_max - next);
+    row_max = next;
+    sum *= rescale;
+    return rescale;
   }
 
-  /// Counts a score to which `top` has been raised, and returns its weight.
+  /// Adds a score to the sum, and returns its weight. Call `raise_max` for it first.
   template <class Exp>
   HEARTH_IN_KERNEL V add(V score, const Exp& exp) {
-    const V weight = exp(score - top);
+    const V weight = exp(score - row_max);
     sum += weight;
     return weight;
   }
 
-  /// Counts a part to whose `top` this one has been raised. Returns the factor for its weights.
+  /// Adds the state of another part of the row, and returns the factor for that part's
+  /// accumulators. Call `raise_max` with its maximum first.
   template <class Exp>
   HEARTH_IN_KERNEL V merge(const OnlineSoftmax& part, const Exp& exp) {
-    const V factor = exp(part.top - top);
+    const V factor = exp(part.row_max - row_max);
     sum += part.sum * factor;
     return factor;
   }

@@ -29,10 +29,10 @@ using std::uint32_t;
 using std::uint64_t;
 using std::uint8_t;
 
-/// How elements are stored. Sums are kept in float64 for Float64 and in float32 for the rest.
+/// How elements are stored. The accumulator type is float64 for Float64, and else float32.
 enum class DType : uint8_t { Float32, Float16, BFloat16, Float64 };
 
-/// A GPU counts the elements within a tile in 32 bits, so the strides of its rows stay below this.
+/// Row strides stay below this, since a GPU uses 32-bit offsets within a tile that it copies.
 inline constexpr int64_t kMaxStagedStride = 1 << 23;
 
 struct Half {
@@ -66,8 +66,12 @@ HEARTH_INLINE constexpr T round_up(T a, T multiple) {
 /// The bfloat16 nearest to a float, ties to even, from and as 32 bits. `U` may be a vector.
 template <class U>
 HEARTH_INLINE U round_to_bfloat16(U bits) {
+  constexpr uint32_t kMagnitudeBits = 0x7fffffff;
+  constexpr uint32_t kInfinity = 0x7f800000;
+  constexpr uint32_t kQuietNan = 0x7fc0;
+  // Adds just under half of the last bit that stays, and one more if that bit is odd.
   const U rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
-  return (bits & 0x7fffffffU) > 0x7f800000U ? U{} + 0x7fc0U : rounded;
+  return (bits & kMagnitudeBits) > kInfinity ? U{} + kQuietNan : rounded;
 }
 
 /// What turns a softmax's exponentials into weights. An empty row gets zeros. `V` may be a vector.

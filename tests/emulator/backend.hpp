@@ -59,7 +59,7 @@ uint32_t shuffle_wave(uint32_t bits, int lane) {
   return shuffle(bits, (thread_index() % kWave & -Width) + lane, kWave);
 }
 
-inline uint32_t shuffle_across(uint32_t bits, int bit) {
+inline uint32_t shuffle_xor(uint32_t bits, int bit) {
   return shuffle(bits, thread_index() % kWave ^ bit, kWave);
 }
 
@@ -94,9 +94,9 @@ inline uint32_t to_tf32(float x) {
 }
 
 template <class T, int NA, int NB>
-void matrix_multiply(const Words<NA>& a, const Words<NB>& b, float* sum) {
+void mma_instruction(const Words<NA>& a, const Words<NB>& b, float* acc) {
   static_assert(unit_for<T>(kArchitecture) != MatrixUnit::None);
-  emulator::MatrixRegisters mine{a.values, b.values, sum};
+  emulator::MatrixRegisters mine{a.values, b.values, acc};
   emulator::rendezvous(kWave, &mine, [](void* const* all, int /*count*/) {
     emulator::run_matrix_instruction(kArchitecture, emulator::format_of(T{}), all);
   });
@@ -136,10 +136,10 @@ inline void begin_copy(void* to, const void* from, bool inside) {
 inline void commit_copies() { emulator::PendingCopies::of_this_thread().commit(); }
 inline void wait_for_copies() { emulator::PendingCopies::of_this_thread().wait(); }
 
-inline void settle(float& /*x*/) {}
-inline void schedule_apart() {}
+inline void force_compute(float& /*x*/) {}
+inline void scheduling_barrier() {}
 inline int load_uniform(const int32_t* from) { return *from; }
-inline int pinned(int x) { return x; }
+inline int no_hoist(int x) { return x; }
 inline int wave_uniform(int x) { return x; }
 inline Architecture architecture() { return kArchitecture; }
 inline int wave_width() { return kWave; }

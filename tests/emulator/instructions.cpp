@@ -77,7 +77,7 @@ void run(void* const* lanes) {
   for (int lane = 0; lane < kCounts.lanes; ++lane) {
     for (int i = 0; i < kCounts.d; ++i) {
       const auto [m, n] = entry_of(Unit, 'D', lane, i);
-      static_cast<const MatrixRegisters*>(lanes[lane])->sum[i] += product[m][n];
+      static_cast<const MatrixRegisters*>(lanes[lane])->acc[i] += product[m][n];
     }
   }
 }

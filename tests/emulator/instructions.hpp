@@ -22,11 +22,12 @@ constexpr Entry entry_of(MatrixUnit unit, char matrix, int lane, int i) {
     return {quad + i / 2 % 2 * 8, pair + i / 4 * 8};
   }
   const int group = lane / 16;
-  int along = 4 * group + i;
-  if (unit == MatrixUnit::WmmaRdna3) along = matrix == 'D' ? 2 * i + group : i;
+  // The lane gives m of A, and n of B and D. This is the other coordinate.
+  int k_or_m = 4 * group + i;
+  if (unit == MatrixUnit::WmmaRdna3) k_or_m = matrix == 'D' ? 2 * i + group : i;
   if (unit == MatrixUnit::WmmaRdna4)
-    along = matrix == 'D' ? 8 * group + i : i / 4 * 8 + 4 * group + i % 4;
-  return matrix == 'A' ? Entry{lane % 16, along} : Entry{along, lane % 16};
+    k_or_m = matrix == 'D' ? 8 * group + i : i / 4 * 8 + 4 * group + i % 4;
+  return matrix == 'A' ? Entry{lane % 16, k_or_m} : Entry{k_or_m, lane % 16};
 }
 
 /// The same for operand 'A' or 'B' of NVIDIA's m16n8k8 on TF32, whose 'D' is as above.
@@ -48,7 +49,7 @@ constexpr Format format_of(kernels::gpu::Tf32 /*type*/) { return Format::Tf32; }
 struct MatrixRegisters {
   const uint32_t* a;
   const uint32_t* b;
-  float* sum;
+  float* acc;
 };
 
 /// `lanes` points to the `MatrixRegisters` of each lane of a wave. CDNA reads subnormal halves as

@@ -1,5 +1,8 @@
 // Small matrix products in register tiles, for kernels that work on a block while it is in cache.
 // A BLAS call would pack both operands first, which at these sizes costs more than it saves.
+//
+// C is cut into panels of a few vectors' width, and each panel into tiles of up to 8 rows. A tile's
+// accumulators stay in registers over the whole depth, as in a GEMM microkernel.
 #pragma once
 
 #include "platform/cpu/product.hpp"
@@ -7,6 +10,7 @@
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
+/// The width of the widest panel, in vectors. Six rows of it take three quarters of the registers.
 inline constexpr int kTileVectors = kVectorRegisters / 8;
 
 template <class A, int Rows, int Vectors>
@@ -15,22 +19,22 @@ HEARTH_INLINE void multiply_tile(const Product<A>& p, int64_t row, int64_t colum
   const A* a = p.a + row * p.a_row;
   const A* b = p.b + column;
   A* c = p.c + row * p.c_row + column;
-  // The tile of C arrives while the sums are made.
+  // The tile of C reaches the cache while the products are summed.
 #pragma GCC unroll 12
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-    for (int line = 0; line < Vectors * W; line += 16) prefetch(c + r * p.c_row + line);
+    for (int line = 0; line < Vectors * W; line += kFloatsPerLine) prefetch(c + r * p.c_row + line);
   }
-  Vec<A> sums[Rows][Vectors] = {};
+  Vec<A> acc[Rows][Vectors] = {};
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_column, b += p.b_row) {
-    Vec<A> across[Vectors];
+    Vec<A> b_vectors[Vectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) across[v] = load<W>(b + v * W);
+    for (int v = 0; v < Vectors; ++v) b_vectors[v] = load<W>(b + v * W);
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
       const A factor = a[r * p.a_row];
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * across[v];
+      for (int v = 0; v < Vectors; ++v) acc[r][v] += factor * b_vectors[v];
     }
   }
 #pragma GCC unroll 12
@@ -38,7 +42,7 @@ HEARTH_INLINE void multiply_tile(const Product<A>& p, int64_t row, int64_t colum
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
       A* to = c + r * p.c_row + v * W;
-      store(to, p.accumulate ? sums[r][v] + load<W>(to) : sums[r][v]);
+      store(to, p.accumulate ? acc[r][v] + load<W>(to) : acc[r][v]);
     }
   }
 }
@@ -55,8 +59,8 @@ HEARTH_INLINE void multiply_panel(const Product<A>& p, int64_t column, int64_t r
 
 inline constexpr int kPanelDepth = 256;
 
-/// A narrow panel of a wide B falls into a few sets of the cache, and so would be fetched again for
-/// every tile. This copies it to consecutive lines first.
+/// The rows of a narrow panel of a wide B map to a few cache sets, and so would evict each other
+/// between tiles. This packs them into consecutive lines first, `kPanelDepth` rows at a time.
 template <class A, int Vectors>
 [[gnu::noinline]] void multiply_copied_panel(Product<A> p, int64_t column) {
   constexpr int W = kLanes<A>;
@@ -78,13 +82,17 @@ template <class A, int Vectors>
   }
 }
 
+/// The columns from `column` on, in the widest panels that fit, and then in narrower ones.
 template <class A, int Vectors = kTileVectors>
 HEARTH_INLINE void multiply_from(const Product<A>& p, int64_t column) {
   constexpr int kWidth = Vectors * kLanes<A>;
-  if constexpr (Vectors == kTileVectors && kWidth * sizeof(A) <= 64) {
-    // Few rows do not repay the copy, but their number must not decide the order of a long sum.
-    const bool scattered = p.b_row >= 128 && p.depth * p.b_row > 8192;
-    if (scattered && (p.rows >= 64 || p.depth > kPanelDepth)) {
+  if constexpr (Vectors == kTileVectors && kWidth * sizeof(A) <= kCacheLineBytes) {
+    constexpr int64_t kWideRow = 128;
+    constexpr int64_t kFloatsInL1 = 8192;
+    constexpr int64_t kRowsThatRepayCopy = 64;
+    const bool conflicts_in_cache = p.b_row >= kWideRow && p.depth * p.b_row > kFloatsInL1;
+    // A deep product is always copied: that changes its rounding, which must not depend on `rows`.
+    if (conflicts_in_cache && (p.rows >= kRowsThatRepayCopy || p.depth > kPanelDepth)) {
       for (; column + kWidth <= p.columns; column += kWidth)
         multiply_copied_panel<A, Vectors>(p, column);
     }

@@ -20,7 +20,7 @@ template <class From, class To>
   }
 }
 
-/// The lanes of one half of `a` and of `b`, in turns.
+/// a[0], b[0], a[1], b[1], ... from the lower (`Half` = 0) or the upper (1) half of each.
 template <int Half, class V, int... I>
 HEARTH_INLINE V interleave(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
   constexpr int N = sizeof...(I);
@@ -38,7 +38,8 @@ template <class A>
 #pragma GCC unroll 16
       for (int i = 0; i < W; ++i) lines[i] = load<W>(from + (r + i) * from_stride + c);
       if constexpr (W > 1) {
-        // Each perfect shuffle rotates the bits of an element's position by one.
+        // Each round rotates the bits of an element's (row, column) index by one, so log2(W)
+// rounds exchange the row and the column.
 #pragma GCC unroll 4
         for (int round = 0; round < __builtin_ctz(W); ++round) {
           Vec<A> next[W];

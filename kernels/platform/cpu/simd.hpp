@@ -34,6 +34,9 @@ inline constexpr int kVectorBytes = 16;
 inline constexpr int kVectorRegisters = 16;
 #endif
 
+inline constexpr int kCacheLineBytes = 64;
+inline constexpr int kFloatsPerLine = kCacheLineBytes / sizeof(float);
+
 /// The type in which elements of `T` are summed.
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -93,6 +96,7 @@ HEARTH_INLINE void store_raw(void* to, V value) {
 /// Into the second-level cache, which keeps far more misses in flight than the first.
 HEARTH_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+/// Reads `N` 16-bit words, each into a 32-bit lane.
 template <int N>
 HEARTH_INLINE Vec<uint32_t, N> load_widened(const void* from) {
 #ifdef __AVX512F__
@@ -108,6 +112,13 @@ HEARTH_INLINE Vec<uint32_t, N> load_widened(const void* from) {
   return convert<Vec<uint32_t, N>>(load_raw<Vec<uint16_t, N>>(from));
 }
 
+// For converting float16 without an instruction for it. All are bits of a float32.
+inline constexpr int kMantissaBits = 23;
+inline constexpr int kExtraMantissaBits = 13;  ///< That float32 has and float16 lacks.
+inline constexpr uint32_t kExponentOne = 1U << kMantissaBits;
+inline constexpr uint32_t kBiasDifference = (127 - 15) * kExponentOne;
+inline constexpr uint32_t kInfinityBits = 0x7f800000;
+
 template <int N>
 HEARTH_INLINE Vec<float, N> load_half(const Half* from) {
   using F = Vec<float, N>;
@@ -120,11 +131,13 @@ HEARTH_INLINE Vec<float, N> load_half(const Half* from) {
   if constexpr (N == 4) return _mm_cvtph_ps(_mm_loadu_si64(from));
 #endif
   const U bits = load_widened<N>(from);
-  const U shifted = (bits & 0x7fffU) << 13;
-  const U normal = shifted + (112U << 23);
-  const U subnormal = bit_cast<U>(bit_cast<F>(normal + (1U << 23)) - 0x1p-14F);
-  const U finite = shifted < (1U << 23) ? subnormal : normal;
-  const U magnitude = shifted >= (31U << 23) ? shifted | 0x7f800000U : finite;
+  constexpr uint32_t kInfinityOrNan = 31 * kExponentOne;
+  const U shifted = (bits & 0x7fffU) << kExtraMantissaBits;
+  const U normal = shifted + kBiasDifference;
+  // A subnormal is given the leading one of the least normal number, which is then subtracted.
+  const U subnormal = bit_cast<U>(bit_cast<F>(normal + kExponentOne) - 0x1p-14F);
+  const U finite = shifted < kExponentOne ? subnormal : normal;
+  const U magnitude = shifted >= kInfinityOrNan ? shifted | kInfinityBits : finite;
   return bit_cast<F>(magnitude | ((bits & 0x8000U) << 16));
 }
 
@@ -139,14 +152,20 @@ HEARTH_INLINE Vec<uint16_t, N> to_half_bits(Vec<float, N> value) {
 #ifdef __AVX2__
   if constexpr (N == 8) return bit_cast<H>(_mm256_cvtps_ph(value, 0));
 #endif
+  constexpr uint32_t kOneHalf = 126 * kExponentOne;
+  constexpr uint32_t kLeastNormal = kBiasDifference + kExponentOne;
+  constexpr uint32_t kOverflow = kBiasDifference + 31 * kExponentOne;
+  constexpr uint32_t kHalfNan = 0x7e00;
+  constexpr uint32_t kHalfInfinity = 0x7c00;
   const U bits = bit_cast<U>(value);
   const U magnitude = bits & 0x7fffffffU;
   // Adding one half moves a subnormal's bits to the bottom, rounded by the addition itself.
-  const U subnormal = bit_cast<U>(bit_cast<F>(magnitude) + 0.5F) - (126U << 23);
-  const U normal = (magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
-  const U finite = magnitude < (113U << 23) ? subnormal : normal;
-  const U special = magnitude > 0x7f800000U ? splat<U>(0x7e00U) : splat<U>(0x7c00U);
-  return convert<H>((magnitude >= (143U << 23) ? special : finite) | ((bits >> 16) & 0x8000U));
+  const U subnormal = bit_cast<U>(bit_cast<F>(magnitude) + 0.5F) - kOneHalf;
+  const U is_odd = (magnitude >> kExtraMantissaBits) & 1U;  // Ties go to even.
+  const U normal = (magnitude - kBiasDifference + 0xfffU + is_odd) >> kExtraMantissaBits;
+  const U finite = magnitude < kLeastNormal ? subnormal : normal;
+  const U special = magnitude > kInfinityBits ? splat<U>(kHalfNan) : splat<U>(kHalfInfinity);
+  return convert<H>((magnitude >= kOverflow ? special : finite) | ((bits >> 16) & 0x8000U));
 }
 
 /// Reads `N` elements, at any alignment, as their accumulator type.
@@ -211,6 +230,7 @@ HEARTH_INLINE auto sum_lanes(V v) {
 }
 
 /// e^x for x below 88, within 3 ulp. Results under e^-87 become zero, and NaN stays NaN.
+/// It is 2^n e^r, with n = round(x / ln 2), r = x - n ln 2, and a polynomial for e^r.
 template <class V>
 HEARTH_INLINE V exp(V x) {
   if constexpr (std::is_same_v<V, double>) {
@@ -218,12 +238,15 @@ HEARTH_INLINE V exp(V x) {
   } else {
     using U = Vec<uint32_t, kLanesOf<V>>;
     constexpr float kRounder = 0x1.8p23F + 127;  // Leaves the biased exponent in the low bits.
-    const V shifted = x * 0x1.715476p0F + kRounder;
+    constexpr float kLog2E = 0x1.715476p0F;
+    constexpr float kLn2High = 0x1.62e4p-1F;  // Short enough that its product with n is exact.
+    constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+    const V shifted = x * kLog2E + kRounder;
     const V n = shifted - kRounder;
-    const V r = (x - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;  // x - n ln 2, in two exact steps
+    const V r = (x - n * kLn2High) - n * kLn2Low;
     const V p = (((r * 0.00829031784F + 0.04189796F) * r + 0.166676357F) * r + 0.499991506F) * r +
                 0.999999702F;
-    const V scale = bit_cast<V>(bit_cast<U>(shifted) << 23);
+    const V scale = bit_cast<V>(bit_cast<U>(shifted) << kMantissaBits);
     return x < -87.0F ? V{} : (p * r + 1.0F) * scale;
   }
 }

@@ -10,7 +10,7 @@ namespace hearth::kernels::gpu {
 /// Ampere stands for every NVIDIA card from sm_80 on, and Plain for any card without a matrix unit.
 enum class Architecture : uint8_t { Plain, Turing, Ampere, Cdna, Rdna3, Rdna4 };
 
-/// As an element type: float32 in memory, which the tile product rounds to TF32.
+/// As an element type: float32 in memory, which the MMA rounds to TF32.
 struct Tf32 {};
 
 /// How elements of type `T` lie in memory.
@@ -22,7 +22,7 @@ struct Abilities {
   bool bfloat16 = false;               ///< Whether the unit takes this too.
   bool tf32 = false;                   ///< Likewise.
   bool flushes_half = false;           ///< Whether it may read subnormal halves as zero.
-  bool async_copies = false;           ///< From global to shared memory, past the registers.
+  bool async_copies = false;           ///< cp.async: from global straight to shared memory.
   int shared_bytes = 64 * 1024;        ///< The most that every card of the family gives a block.
 };
 
@@ -43,13 +43,13 @@ HEARTH_INLINE constexpr Abilities abilities(Architecture architecture) {
   }
 }
 
-/// The unit that multiplies tiles of `T`.
+/// The matrix unit (tensor core) that takes `T`, or None.
 template <class T>
 HEARTH_INLINE constexpr MatrixUnit unit_for(Architecture architecture) {
   const Abilities can = abilities(architecture);
-  const bool taken = std::is_same_v<T, Half> || (std::is_same_v<T, BFloat16> && can.bfloat16) ||
-                     (std::is_same_v<T, Tf32> && can.tf32);
-  return taken ? can.unit : MatrixUnit::None;
+  const bool supported = std::is_same_v<T, Half> || (std::is_same_v<T, BFloat16> && can.bfloat16) ||
+                         (std::is_same_v<T, Tf32> && can.tf32);
+  return supported ? can.unit : MatrixUnit::None;
 }
 
 }  // namespace hearth::kernels::gpu

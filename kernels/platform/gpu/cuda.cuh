@@ -35,16 +35,17 @@ inline constexpr Architecture kArchitecture = Architecture::Plain;
 #endif
 
 HEARTH_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-HEARTH_DEVICE void settle(float& /*x*/) {}
-HEARTH_DEVICE void schedule_apart() {}
+HEARTH_DEVICE void force_compute(float& /*x*/) {}
+HEARTH_DEVICE void scheduling_barrier() {}
 HEARTH_DEVICE void barrier() { __syncthreads(); }
 HEARTH_DEVICE void note_load(const void* /*address*/, int /*bytes*/) {}
 HEARTH_DEVICE void note_store(const void* /*address*/, int /*bytes*/) {}
 
 /// Only the group's own lanes are named, since the groups of a warp may diverge.
 HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {
-  const uint32_t members = (0xffffffffU >> (32 - width)) << (threadIdx.x & 31 & -width);
-  return __shfl_sync(members, bits, lane, width);
+  const uint32_t group_bits = 0xffffffffU >> (32 - width);
+  const uint32_t first_lane = threadIdx.x & 31 & -width;
+  return __shfl_sync(group_bits << first_lane, bits, lane, width);
 }
 
 inline constexpr uint32_t kWholeWarp = 0xffffffffU;
@@ -53,14 +54,14 @@ template <int Width>
 HEARTH_DEVICE uint32_t shuffle_wave(uint32_t bits, int lane) {
   return __shfl_sync(kWholeWarp, bits, lane, Width);
 }
-HEARTH_DEVICE uint32_t shuffle_across(uint32_t bits, int bit) {
+HEARTH_DEVICE uint32_t shuffle_xor(uint32_t bits, int bit) {
   return __shfl_xor_sync(kWholeWarp, bits, bit);
 }
 HEARTH_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
 HEARTH_DEVICE int wave_uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
 HEARTH_DEVICE int load_uniform(const int32_t* from) { return __ldg(from); }
 
-HEARTH_DEVICE int pinned(int x) {
+HEARTH_DEVICE int no_hoist(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
@@ -101,11 +102,11 @@ HEARTH_DEVICE float fast_exp2(float x) {
 
 /// mma.sync m16n8k16, or m16n8k8 for TF32.
 template <class T>
-HEARTH_DEVICE void matrix_multiply(const Words<4>& a, const Words<2>& b, float* sum) {
+HEARTH_DEVICE void mma_instruction(const Words<4>& a, const Words<2>& b, float* acc) {
 #define HEARTH_MMA(shape, type)                                                       \
   asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (kArchitecture == Architecture::Turing) {
     // Its instruction is half as deep, and takes the registers of each half of k as they are.
@@ -114,7 +115,7 @@ HEARTH_DEVICE void matrix_multiply(const Words<4>& a, const Words<2>& b, float* 
       asm volatile(
           "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
           "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-          : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+          : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
           : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
     }
   } else if constexpr (std::is_same_v<T, Half>) {
@@ -196,7 +197,8 @@ __global__ void __launch_bounds__(Kernel::threads(kWave), 1)
 template <class Kernel>
 void launch_blocks(Kernel kernel, int64_t first, int count, int threads, int shared_bytes,
                    void* stream) {
-  if (shared_bytes > 48 * 1024) {
+  constexpr int kSharedWithoutOptIn = 48 * 1024;
+  if (shared_bytes > kSharedWithoutOptIn) {
     check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shared_bytes),
           "shared memory request");

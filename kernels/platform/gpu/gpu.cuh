@@ -1,5 +1,9 @@
 // What a GPU kernel is written against, the same for CUDA, HIP and the emulator.
 //
+// A wave is the threads that run in step: a warp of 32 on NVIDIA, and a wavefront of 32 or 64 on
+// AMD. A lane is one thread of a wave. A pack is a few neighbouring elements that a lane moves in
+// one load or store.
+//
 // A kernel is a struct that holds its parameters:
 //
 //   struct Scale : FlatKernel {          // or its own Shared and threads(wave)
@@ -60,11 +64,11 @@ void with_type(DType dtype, const F& body) {
     case DType::Float32: return body(float{});
     case DType::Float16: return body(Half{});
     case DType::BFloat16: return body(BFloat16{});
-    default: throw std::runtime_error("the GPU kernels do not take float64");
+    default: throw std::runtime_error("the GPU kernels do not pop_coordinate float64");
   }
 }
 
-/// The same for a tile product, with `Tf32` for float32 where that is allowed and the card has it.
+/// The same for MMA kernels, with `Tf32` for float32 where that is allowed and the card has it.
 template <class F>
 void with_tile_type(DType dtype, bool allow_tf32, const F& body) {
   if constexpr (kBuildsTf32) {
@@ -81,11 +85,12 @@ inline constexpr bool kRunsHere = !std::is_same_v<T, Tf32> || kAbilities.tf32;
 HEARTH_DEVICE int lane_index() { return thread_index() % kWave; }
 HEARTH_DEVICE int wave_index() { return thread_index() / kWave; }
 
-/// Takes the fastest digit, of `base` values, off an index into several dimensions.
-HEARTH_DEVICE int take(int64_t& index, int base) {
-  const auto digit = static_cast<int>(index % base);
-  index /= base;
-  return digit;
+/// Unflattens an index, fastest dimension first: returns the coordinate in a dimension of `size`,
+/// and leaves in `index` the index into the slower dimensions.
+HEARTH_DEVICE int pop_coordinate(int64_t& index, int size) {
+  const auto coordinate = static_cast<int>(index % size);
+  index /= size;
+  return coordinate;
 }
 
 template <class To, class From>
@@ -191,6 +196,7 @@ HEARTH_DEVICE float dot(const Pack<float, N>& a, const Pack<float, N>& b) {
 struct LaneGroup {
   int width = kWave;
 
+  /// This lane's index in its group.
   [[nodiscard]] HEARTH_DEVICE int rank() const { return thread_index() & (width - 1); }
 
   /// The `value` of the lane with that rank.
@@ -228,14 +234,14 @@ struct WaveGroup {
   }
 
   /// The `value` of the lane whose rank differs in `bit`.
-  [[nodiscard]] HEARTH_DEVICE static float across(int bit, float value) {
-    return bit_cast<float>(shuffle_across(bit_cast<uint32_t>(value), bit));
+  [[nodiscard]] HEARTH_DEVICE static float from_xor(int bit, float value) {
+    return bit_cast<float>(shuffle_xor(bit_cast<uint32_t>(value), bit));
   }
 
   [[nodiscard]] HEARTH_DEVICE static float sum(float value, int bits = kWave - 1) {
     HEARTH_UNROLL
     for (int bit = 1; bit < Width; bit *= 2) {
-      if ((bits & bit) != 0) value += across(bit, value);
+      if ((bits & bit) != 0) value += from_xor(bit, value);
     }
     return value;
   }
@@ -243,7 +249,7 @@ struct WaveGroup {
   [[nodiscard]] HEARTH_DEVICE static float max(float value, int bits = kWave - 1) {
     HEARTH_UNROLL
     for (int bit = 1; bit < Width; bit *= 2) {
-      if ((bits & bit) != 0) value = kernels::max(value, across(bit, value));
+      if ((bits & bit) != 0) value = kernels::max(value, from_xor(bit, value));
     }
     return value;
   }

@@ -44,14 +44,15 @@ inline constexpr Architecture kArchitecture = Architecture::Plain;
 #endif
 
 HEARTH_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
-HEARTH_DEVICE void settle(float& x) { asm volatile("" : "+v"(x)); }
-HEARTH_DEVICE void schedule_apart() { __builtin_amdgcn_sched_barrier(0); }
+HEARTH_DEVICE void force_compute(float& x) { asm volatile("" : "+v"(x)); }
+HEARTH_DEVICE void scheduling_barrier() { __builtin_amdgcn_sched_barrier(0); }
 HEARTH_DEVICE void barrier() { __syncthreads(); }
 HEARTH_DEVICE void note_load(const void* /*address*/, int /*bytes*/) {}
 HEARTH_DEVICE void note_store(const void* /*address*/, int /*bytes*/) {}
 
 HEARTH_DEVICE uint32_t shuffle(uint32_t bits, int lane, int width) {
-  const int source = (thread_index() & (kWave - 1) & -width) + lane;
+  const int first_lane = thread_index() & (kWave - 1) & -width;
+  const int source = first_lane + lane;
   return __builtin_amdgcn_ds_bpermute(source * 4, static_cast<int>(bits));
 }
 
@@ -59,7 +60,7 @@ template <int Width>
 HEARTH_DEVICE uint32_t shuffle_wave(uint32_t bits, int lane) {
   return shuffle(bits, lane, Width);
 }
-HEARTH_DEVICE uint32_t shuffle_across(uint32_t bits, int bit) {
+HEARTH_DEVICE uint32_t shuffle_xor(uint32_t bits, int bit) {
   return shuffle(bits, (thread_index() & (kWave - 1)) ^ bit, kWave);
 }
 HEARTH_DEVICE bool any_lane(bool condition) {
@@ -76,7 +77,7 @@ HEARTH_DEVICE int load_uniform(const int32_t* from) {
   return *(const __attribute__((address_space(4))) int32_t*)from;
 }
 
-HEARTH_DEVICE int pinned(int x) {
+HEARTH_DEVICE int no_hoist(int x) {
   asm volatile("" : "+v"(x));
   return x;
 }
@@ -113,13 +114,13 @@ using Register = T __attribute__((ext_vector_type(N)));
 
 /// MFMA or WMMA, 16 x 16 x 16.
 template <class T, int N>
-HEARTH_DEVICE void matrix_multiply(const Words<N>& a, const Words<N>& b, float* sum) {
+HEARTH_DEVICE void mma_instruction(const Words<N>& a, const Words<N>& b, float* acc) {
   constexpr bool kHalf = std::is_same_v<T, Half>;
   using Operand = Register<std::conditional_t<kHalf, _Float16, short>, 2 * N>;
   const auto x = __builtin_bit_cast(Operand, a);
   const auto y = __builtin_bit_cast(Operand, b);
   Register<float, N == 2 ? 4 : 8> c;
-  __builtin_memcpy(&c, sum, sizeof(c));
+  __builtin_memcpy(&c, acc, sizeof(c));
   if constexpr (kArchitecture == Architecture::Cdna && kHalf) {
     c = __builtin_amdgcn_mfma_f32_16x16x16f16(x, y, c, 0, 0, 0);
   } else if constexpr (kArchitecture == Architecture::Cdna) {
@@ -133,7 +134,7 @@ HEARTH_DEVICE void matrix_multiply(const Words<N>& a, const Words<N>& b, float* 
   } else {
     c = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(x, y, c);
   }
-  __builtin_memcpy(sum, &c, sizeof(c));
+  __builtin_memcpy(acc, &c, sizeof(c));
 }
 
 // NVIDIA's alone, so declared and never defined.
@@ -179,7 +180,7 @@ inline bool is_capturing(void* stream) {
   return status != hipStreamCaptureStatusNone;
 }
 
-// With two waves on each SIMD, CDNA's sums stay in ordinary registers and need no moves.
+// With two waves on each SIMD, CDNA's accumulators stay in ordinary registers and need no moves.
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::threads(kWave), 2)
     entry(const Kernel kernel, int64_t first) {

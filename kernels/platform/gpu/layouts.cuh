@@ -1,8 +1,8 @@
 // Which entries of a 16 x 16 tile each lane of a wave holds, for each family of matrix units.
 //
-// A sum S[m][n] is held as kRows rows in each lane, `row(lane, r)`, with the same columns
-// `column(lane, c)` in each. Element `element(r, c)` of the lane's registers holds that entry.
-// The lanes that share a row differ in the bits of `kRowLanes`, and `column(lane, c)` is always
+// An MMA's accumulator C[m][n] is held as kRows rows in each lane, `row(lane, r)`, with the same
+// columns `column(lane, c)` in each. The lane's register `element(r, c)` holds that entry. The
+// lanes that share a row differ in the bits of `kRowLaneBits`, and `column(lane, c)` is always
 // `column(lane, 0) + column(0, c)`.
 #pragma once
 
@@ -17,13 +17,14 @@ inline constexpr int kTile = 16;
 /// One row in each lane. AMD's instructions put a column in each lane; tile_amd.cuh swaps their
 /// operands, which transposes that.
 template <MatrixUnit Unit, int Wave>
-struct SumLayout {
+struct AccumulatorLayout {
   static constexpr int kRows = 1;
-  static constexpr int kColumns = 256 / Wave;
-  static constexpr int kRowLanes = Wave - 16;
+  static constexpr int kColumns = kTile * kTile / Wave;
+  static constexpr int kRowLaneBits = Wave - 16;
 
   HEARTH_INLINE static constexpr int row(int lane, int /*r*/) { return lane % 16; }
   HEARTH_INLINE static constexpr int column(int lane, int c) {
+    // The groups of 16 lanes take turns at holding this many neighbouring columns.
     constexpr int kRun = Unit == MatrixUnit::WmmaRdna3 ? 1 : Unit == MatrixUnit::WmmaRdna4 ? 8 : 4;
     return (c / kRun * (Wave / 16) + lane / 16) * kRun + c % kRun;
   }
@@ -32,10 +33,10 @@ struct SumLayout {
 
 /// Two m16n8 results side by side.
 template <>
-struct SumLayout<MatrixUnit::MmaSync, 32> {
+struct AccumulatorLayout<MatrixUnit::MmaSync, 32> {
   static constexpr int kRows = 2;
   static constexpr int kColumns = 4;
-  static constexpr int kRowLanes = 3;
+  static constexpr int kRowLaneBits = 3;
 
   HEARTH_INLINE static constexpr int row(int lane, int r) { return lane / 4 + 8 * r; }
   HEARTH_INLINE static constexpr int column(int lane, int c) {
@@ -53,7 +54,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   HEARTH_INLINE const T& operator[](int i) const { return values[i]; }
 };
 
-/// `N` registers of a matrix instruction's operand.
+/// `N` 32-bit registers, such as a lane's fragment of an MMA operand.
 template <int N>
 using Words = Pack<uint32_t, N>;
 

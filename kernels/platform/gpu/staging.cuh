@@ -1,5 +1,5 @@
-// Copies rows of a matrix to shared memory, where the tile product reads them, while the block
-// computes something else.
+// Staging: the copy of a tile from global to shared memory, where the MMAs read it. The copy of the
+// next tile overlaps the work on the present one.
 #pragma once
 
 #include "platform/gpu/gpu.cuh"
@@ -50,7 +50,7 @@ class TileCopy {
     if constexpr (kAbilities.async_copies) {
       commit_copies();
     } else {
-      schedule_apart();  // Or the loads sink to where they are needed.
+      scheduling_barrier();  // Or the loads sink to where they are needed.
     }
   }
 
@@ -58,7 +58,7 @@ class TileCopy {
     if constexpr (kAbilities.async_copies) {
       wait_for_copies();
     } else if (takes_part()) {
-      schedule_apart();
+      scheduling_barrier();
       HEARTH_UNROLL
       for (int i = 0; i < kPasses; ++i) {
         Words<4> words;
@@ -73,15 +73,16 @@ class TileCopy {
   /// thread asks `unwanted(row)` about the rows that it copies.
   template <class F>
   HEARTH_DEVICE void clear_rows(const F& unwanted) {
-    const int first = pinned(thread_index()) / kPacksInRow % Rows;
-    uint32_t passes = 0;
+    const int first = no_hoist(thread_index()) / kPacksInRow % Rows;
+    uint32_t passes_to_clear = 0;  // A bit for each.
     HEARTH_UNROLL
-    for (int i = 0; i < kPasses; ++i) passes |= uint32_t{unwanted(first + i * kRowsAtOnce)} << i;
-    if (!any_lane(passes != 0)) return;
+    for (int i = 0; i < kPasses; ++i)
+      passes_to_clear |= uint32_t{unwanted(first + i * kRowsAtOnce)} << i;
+    if (!any_lane(passes_to_clear != 0)) return;
     if constexpr (kAbilities.async_copies) wait_for_copies();
     HEARTH_UNROLL
     for (int i = 0; i < kPasses; ++i) {
-      if (!takes_part() || (passes >> i & 1) == 0) continue;
+      if (!takes_part() || (passes_to_clear >> i & 1) == 0) continue;
       if constexpr (kAbilities.async_copies) {
         store_pack(reinterpret_cast<uint32_t*>(to_ + i * kRowsAtOnce * Stride), Words<4>{});
       } else {
@@ -91,6 +92,7 @@ class TileCopy {
   }
 
  private:
+  // In one pass each thread copies one pack, so the block copies `kRowsAtOnce` rows.
   static constexpr int kPacksInRow = Columns / kPackSize<S>;
   static constexpr int kRowsAtOnce = Threads / kPacksInRow;
   static constexpr int kPasses = ceil_div(Rows, kRowsAtOnce);
@@ -112,7 +114,7 @@ class TileCopy {
 /// Ends a step of a loop that has `staging_buffers`, and begins the next: after it, what the
 /// `copies` brought can be read, and copies to the next buffer may begin.
 template <class... Copies>
-HEARTH_DEVICE void receive(const Copies&... copies) {
+HEARTH_DEVICE void wait_for_tiles(const Copies&... copies) {
   if constexpr (kAbilities.async_copies) {
     wait_for_copies();
   } else {

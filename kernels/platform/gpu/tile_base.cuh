@@ -1,4 +1,4 @@
-// What every form of the tile product has in common. tile.cuh describes the whole interface.
+// What all forms of the MMA has in common. tile.cuh describes the whole interface.
 #pragma once
 
 #include "platform/gpu/gpu.cuh"
@@ -6,21 +6,21 @@
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
 template <MatrixUnit Unit>
-struct TileBase {
-  using Layout = SumLayout<Unit, kWave>;
-  static constexpr bool kPlain = Unit == MatrixUnit::None;
+struct MmaBase {
+  using Layout = AccumulatorLayout<Unit, kWave>;
+  static constexpr bool kIsFallback = Unit == MatrixUnit::None;
   static constexpr int kRows = Layout::kRows;
   static constexpr int kColumns = Layout::kColumns;
 
-  /// The row and the column of this lane's entry (r, c) of a sum.
+  /// The row and the column of this lane's entry (r, c) of an accumulator.
   HEARTH_DEVICE static int row(int r) { return Layout::row(lane_index(), r); }
   HEARTH_DEVICE static int column(int c) { return Layout::column(lane_index(), c); }
 
   /// Over the lanes that hold one row.
-  HEARTH_DEVICE static float row_sum(float x) { return WaveGroup<>::sum(x, Layout::kRowLanes); }
-  HEARTH_DEVICE static float row_max(float x) { return WaveGroup<>::max(x, Layout::kRowLanes); }
+  HEARTH_DEVICE static float row_sum(float x) { return WaveGroup<>::sum(x, Layout::kRowLaneBits); }
+  HEARTH_DEVICE static float row_max(float x) { return WaveGroup<>::max(x, Layout::kRowLaneBits); }
 
-  struct Sum {
+  struct Accumulator {
     float values[kRows * kColumns];
 
     HEARTH_DEVICE float& operator()(int r, int c) { return values[Layout::element(r, c)]; }
@@ -37,9 +37,9 @@ struct Run {
 
 /// Between two lanes whose indices differ in `bit`: the lower one gets both their `first` values,
 /// and the upper one both their `second`. The whole wave calls this.
-HEARTH_DEVICE Pack<float, 2> trade(int bit, float first, float second) {
+HEARTH_DEVICE Pack<float, 2> exchange_pairs(int bit, float first, float second) {
   const bool upper = (lane_index() & bit) != 0;
-  const float taken = WaveGroup<>::across(bit, upper ? first : second);
+  const float taken = WaveGroup<>::from_xor(bit, upper ? first : second);
   return {{upper ? taken : first, upper ? second : taken}};
 }
 

@@ -1,4 +1,4 @@
-// The tile product in plain FMA, for float32 and for cards without a matrix unit.
+// The MMA's fallback in plain FMA, for float32 and for cards without a matrix unit.
 #pragma once
 
 #include "platform/gpu/tile_base.cuh"
@@ -6,59 +6,62 @@
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
 template <class T, MatrixUnit Unit>
-struct PlainTile : TileBase<Unit> {
-  using Base = TileBase<Unit>;
+struct FmaFallback : MmaBase<Unit> {
+  using Base = MmaBase<Unit>;
   using S = Stored<T>;
-  using Sum = typename Base::Sum;
+  using Accumulator = typename Base::Accumulator;
   static constexpr int kColumns = Base::kColumns;
   static constexpr int kRun = 4;
   static constexpr int kDepth = 4;
   static constexpr int kPanelTiles = 1;
-  static constexpr int kSumRuns = kColumns / kRun;
-  static constexpr int kPanelRuns = kSumRuns;
+  static constexpr int kDotRuns = kColumns / kRun;
+  static constexpr int kPanelRuns = kDotRuns;
 
-  using Left = Pack<float, kDepth>;
-  using Right = Pack<Left, kColumns>;
+  using FragmentA = Pack<float, kDepth>;
+  using FragmentB = Pack<FragmentA, kColumns>;
   using Weights = Pack<float, kTile>;
 
-  HEARTH_DEVICE static Left load_left(const S* data, int stride) {
+  HEARTH_DEVICE static FragmentA load_a(const S* data, int stride) {
     return load_floats<kDepth>(data + Base::row(0) * stride);
   }
 
-  HEARTH_DEVICE static Left fetch_left(const S* const* rows, int first, int width) {
-    return first < width ? load_floats<kDepth>(rows[0] + first) : Left{};
+  HEARTH_DEVICE static FragmentA load_a_from_global(const S* const* rows, int first, int width) {
+    return first < width ? load_floats<kDepth>(rows[0] + first) : FragmentA{};
   }
 
-  HEARTH_DEVICE static Right load_right(const S* data, int stride) {
-    Right right;
+  HEARTH_DEVICE static FragmentB load_b(const S* data, int stride) {
+    FragmentB b;
     HEARTH_UNROLL
     for (int c = 0; c < kColumns; ++c)
-      right[c] = load_floats<kDepth>(data + Base::column(0) * stride +
-                                     Base::Layout::column(0, c) * stride);
-    return right;
+      b[c] = load_floats<kDepth>(data + Base::column(0) * stride +
+                                 Base::Layout::column(0, c) * stride);
+    return b;
   }
 
-  HEARTH_DEVICE static void multiply(const Left& left, const Right& right, Sum& sum) {
+  HEARTH_DEVICE static void mma(const FragmentA& a, const FragmentB& b, Accumulator& acc) {
     HEARTH_UNROLL
-    for (int i = 0; i < kDepth * kColumns; ++i)
-      sum(0, i % kColumns) += left[i / kColumns] * right[i % kColumns][i / kColumns];
+    for (int i = 0; i < kDepth * kColumns; ++i) {
+      const int k = i / kColumns;
+      const int c = i % kColumns;
+      acc(0, c) += a[k] * b[c][k];
+    }
   }
 
   /// A lane needs the whole of its row. It stays in float32.
-  HEARTH_DEVICE static Weights to_weights(const Sum& sum) {
+  HEARTH_DEVICE static Weights to_weights(const Accumulator& acc) {
     Weights weights;
     HEARTH_UNROLL
     for (int k = 0; k < kTile; ++k) {
       const int holder = k / kColumns * kTile;
       weights[Base::Layout::column(holder, k % kColumns)] =
-          WaveGroup<>::from(holder + Base::row(0), sum(0, k % kColumns));
+          WaveGroup<>::from(holder + Base::row(0), acc(0, k % kColumns));
     }
     return weights;
   }
 
   template <int Rows, int Columns>
   HEARTH_DEVICE static void add_panel(const Weights (&weights)[Rows], const S* data, int stride,
-                                      Sum (&totals)[Rows][Columns], int tile) {
+                                      Accumulator (&accs)[Rows][Columns], int tile) {
     const S* own = data + Base::column(0);
     HEARTH_UNROLL
     for (int k = 0; k < kTile; ++k) {
@@ -66,26 +69,26 @@ struct PlainTile : TileBase<Unit> {
         // Or all loads are hoisted to the top, and registers spill.
         HEARTH_UNROLL
         for (int i = 0; i < Rows * kColumns; ++i)
-          settle(totals[i / kColumns][tile](0, i % kColumns));
-        schedule_apart();
+          force_compute(accs[i / kColumns][tile](0, i % kColumns));
+        scheduling_barrier();
       }
       HEARTH_UNROLL
       for (int c = 0; c < kColumns; c += kRun) {
         const auto line = load_floats<kRun>(own + (k * stride + Base::Layout::column(0, c)));
         HEARTH_UNROLL
         for (int i = 0; i < Rows * kRun; ++i)
-          totals[i / kRun][tile](0, c + i % kRun) += weights[i / kRun][k] * line[i % kRun];
+          accs[i / kRun][tile](0, c + i % kRun) += weights[i / kRun][k] * line[i % kRun];
       }
     }
   }
 
-  HEARTH_DEVICE static Run<kRun> sum_run(const Sum& sum, int /*r*/, int index) {
+  HEARTH_DEVICE static Run<kRun> dot_run(const Accumulator& acc, int /*r*/, int index) {
     const int c = index * kRun;
-    return {{{sum(0, c), sum(0, c + 1), sum(0, c + 2), sum(0, c + 3)}}, Base::column(c)};
+    return {{{acc(0, c), acc(0, c + 1), acc(0, c + 2), acc(0, c + 3)}}, Base::column(c)};
   }
 
-  HEARTH_DEVICE static Run<kRun> panel_run(const Sum* panel, int r, int index) {
-    return sum_run(*panel, r, index);
+  HEARTH_DEVICE static Run<kRun> panel_run(const Accumulator* panel, int r, int index) {
+    return dot_run(*panel, r, index);
   }
 };
 

@@ -1,4 +1,4 @@
-// The tile shapes of each architecture, for every kernel that is built on the tile product.
+// The tile shapes of each architecture, for every kernel that is built on MMAs.
 #pragma once
 
 #include "platform/gpu/architecture.cuh"
@@ -34,14 +34,15 @@ HEARTH_INLINE constexpr TileFamily tile_family(Architecture architecture) {
 
 enum class AttentionPass : uint8_t { Forward, FewQueries, QueryGradients, KeyGradients };
 
-/// Where a block keeps its own rows. `Global` reads them again in every step, through the caches.
-enum class Home : uint8_t { Registers, Shared, Global };
+/// Where a thread block keeps the rows that it owns, as attention/gpu_block.cuh explains them.
+/// `Global` reads them again in every step, through the caches.
+enum class Placement : uint8_t { Registers, Shared, Global };
 
 struct AttentionShape {
-  int row_tiles;  ///< Of the block's own rows, for each wave.
-  int step;       ///< The rows of the other side that are staged at a time.
+  int row_tiles;  ///< Tiles of 16 own rows, for each wave.
+  int step;       ///< The streamed rows that are staged at a time.
   int columns;    ///< Of the result. Wider heads take several blocks, which repeat the scores.
-  Home home;
+  Placement placement;
 
   [[nodiscard]] HEARTH_INLINE constexpr int rows() const { return kTileWaves * row_tiles * kTile; }
 };
@@ -50,9 +51,10 @@ struct AttentionShape {
 template <class T>
 HEARTH_INLINE constexpr AttentionShape attention_shape(Architecture architecture,
                                                        AttentionPass pass, int width) {
-  constexpr Home R = Home::Registers;
-  constexpr Home S = Home::Shared;
-  constexpr Home G = Home::Global;
+  constexpr Placement R = Placement::Registers;
+  constexpr Placement S = Placement::Shared;
+  constexpr Placement G = Placement::Global;
+  // By family, then a line for each width. Each is {row_tiles, step, columns, placement}.
   // clang-format off
   constexpr AttentionShape kShapes[6][3][4] = {
       // Forward        Few queries      dq               dk and dv
@@ -75,8 +77,9 @@ HEARTH_INLINE constexpr AttentionShape attention_shape(Architecture architecture
        {{1, 16, 128, S}, {1, 16, 128, G}, {1, 16, 128, G}, {1, 16,  64, G}},
        {{1, 16, 128, G}, {1, 16, 128, G}, {1, 16, 128, G}, {1, 16,  64, G}}}};
   // clang-format on
-  AttentionShape shape =
-      kShapes[static_cast<int>(tile_family<T>(architecture))][width / 128][static_cast<int>(pass)];
+  const int family = static_cast<int>(tile_family<T>(architecture));
+  const int line = width / 128;
+  AttentionShape shape = kShapes[family][line][static_cast<int>(pass)];
   if (kShapeChoice == ShapeChoice::Narrow) shape.row_tiles = 1;
   if (kShapeChoice == ShapeChoice::Short && shape.step > kTile) shape.step /= 2;
   return shape;

@@ -19,9 +19,10 @@ using kernels::attention::kFull;
 using kernels::planning::span_of;
 using Pattern = std::array<uint64_t, kBlock>;
 
+/// Transposes a 64 x 64 matrix of bits.
 /// Exchanges the off-diagonal quarters of ever smaller squares.
 Pattern transposed(Pattern rows) {
-  uint64_t low = 0xffffffff;
+  uint64_t low = 0xffffffff;  // The left half of each square's columns.
   for (int half = kBlock / 2; half > 0; half /= 2, low ^= low << half) {
     for (int i = 0; i < kBlock; ++i) {
       if ((i & half) != 0) continue;
@@ -40,11 +41,11 @@ class PatternTable {
     const std::scoped_lock lock(mutex_);
     const auto [found, added] =
         indices_.try_emplace(pattern, static_cast<int32_t>(indices_.size()));
-    if (added) both_ways.insert(both_ways.end(), {pattern, transposed(pattern)});
+    if (added) by_query_and_key.insert(by_query_and_key.end(), {pattern, transposed(pattern)});
     return found->second;
   }
 
-  std::vector<Pattern> both_ways;
+  std::vector<Pattern> by_query_and_key;  ///< Each pattern, followed by its transpose.
 
  private:
   struct Hash {
@@ -75,8 +76,8 @@ Pattern pattern_of(const AnyRule& rule, const MaskPlane& plane, Span queries, Sp
   return pattern;
 }
 
-/// Lists one query block's key blocks, by halving whatever the rule cannot judge as a whole.
-struct RowPlanner {
+/// Lists one query block's key blocks. It halves a range of keys until the rule knows its cover.
+struct ListPlanner {
   const HostRule& rule;
   MaskPlane plane;
   Span queries;
@@ -95,10 +96,12 @@ struct RowPlanner {
       visit(std::midpoint(begin, end), end);
     } else {
       const Pattern pattern = pattern_of(rule, plane, queries, keys);
-      const auto all = [&](uint64_t bits) { return std::ranges::count(pattern, bits) == kBlock; };
-      if (all(0)) return;
-      entries.push_back(
-          {begin, all(bit_span(0, keys.last - keys.first)) ? kFull : patterns.add(pattern)});
+      const auto all_rows_are = [&](uint64_t bits) {
+        return std::ranges::count(pattern, bits) == kBlock;
+      };
+      if (all_rows_are(0)) return;
+      const bool full = all_rows_are(bit_span(0, keys.size() - 1));
+      entries.push_back({begin, full ? kFull : patterns.add(pattern)});
     }
   }
 };
@@ -118,11 +121,15 @@ std::optional<Band> band_of(const Lists& lists, const PatternTable& patterns, in
     dense = dense && full == key_blocks;
     triangular = triangular && std::ssize(entries) == block + 1 && entries.back().block == block;
     if (!triangular) continue;
-    const Span own = span_of(block, block + 1, keys);
+    // The blocks before the diagonal must be full, and the one on it a triangle.
+    const Span diagonal = span_of(block, block + 1, keys);
     const int32_t last = entries.back().pattern;
-    triangular = last == kFull ? own.first == own.last && full == block + 1
-                               : full == block && patterns.both_ways[2 * last] ==
-                                                      pattern_of(causal, {keys, keys}, own, own);
+    if (last == kFull) {
+      triangular = diagonal.size() == 1 && full == block + 1;
+    } else {
+      triangular = full == block && patterns.by_query_and_key[2 * last] ==
+                                        pattern_of(causal, {keys, keys}, diagonal, diagonal);
+    }
   }
   if (dense) return Band{-queries, keys};
   return triangular ? std::optional(Band{-queries, 0}) : std::nullopt;
@@ -164,11 +171,11 @@ std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t 
   kernels::cpu::parallel_tasks(std::ssize(by_query), [&](int64_t list, int) {
     const int64_t plane = list / query_blocks;
     const int64_t block = list % query_blocks;
-    RowPlanner{*readable,
-               {queries, keys, plane / rule.heads, plane % rule.heads},
-               span_of(block, block + 1, queries),
-               patterns,
-               by_query[list]}
+    ListPlanner{*readable,
+                {queries, keys, plane / rule.heads, plane % rule.heads},
+                span_of(block, block + 1, queries),
+                patterns,
+                by_query[list]}
         .visit(0, static_cast<int32_t>(key_blocks));
   });
   Lists by_key(planes * key_blocks);
@@ -183,7 +190,7 @@ std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t 
   std::vector<Tensor> plan;
   append_lists(plan, by_query);
   append_lists(plan, by_key);
-  plan.push_back(tensor_of(patterns.both_ways, at::kLong));
+  plan.push_back(tensor_of(patterns.by_query_and_key, at::kLong));
   for (Tensor& tensor : plan) tensor = upload(tensor, device);
   const std::optional<Band> band = rule.band(queries, keys);
   MaskPlan::append_facts(plan, rule, queries, keys,

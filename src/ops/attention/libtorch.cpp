@@ -97,7 +97,7 @@ AttentionArguments trimmed(AttentionArguments a, const Trimmed& part) {
 }
 
 /// Keeps warnings from the user.
-struct Listener : c10::WarningHandler {
+struct WarningCatcher : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override { warned = true; }
   bool warned = false;
 };
@@ -111,7 +111,7 @@ at::SDPBackend ask_sdpa(const AttentionArguments& a, const OptionalTensor& keep,
         at::_fused_sdp_choice(a.q, a.k, a.v, keep, a.dropout_p, causal, a.scale, is_grouped(a)));
   };
   if (at::globalContext().userEnabledMathSDP()) return ask();
-  Listener quiet;
+  WarningCatcher quiet;
   const c10::WarningUtils::WarningHandlerGuard guard(&quiet);
   try {
     return ask();
@@ -195,22 +195,24 @@ Tensor call_on_band(Peer peer, const AttentionArguments& a, const Trimmed& part)
                                             is_grouped(a));
   }
   // These two take [B, L, H, D].
-  const std::array in{a.q.transpose(1, 2), a.k.transpose(1, 2), a.v.transpose(1, 2)};
+  const Tensor q = a.q.transpose(1, 2);
+  const Tensor k = a.k.transpose(1, 2);
+  const Tensor v = a.v.transpose(1, 2);
   if (peer == Peer::Flash) {
     const bool window = part.form == MaskForm::Window;
     return std::get<0>(at::_flash_attention_forward(
-                           in[0], in[1], in[2], std::nullopt, std::nullopt, a.q.size(2),
-                           a.k.size(2), a.dropout_p, part.form == MaskForm::CausalBottomRight,
+                           q, k, v, std::nullopt, std::nullopt, a.q.size(2), a.k.size(2),
+                           a.dropout_p, part.form == MaskForm::CausalBottomRight,
                            /*return_debug_mask=*/false, a.scale, window ? part.left : std::nullopt,
                            window ? part.right : std::nullopt))
         .transpose(1, 2);
   }
   constexpr int64_t kCausalFromBottomRight = 2;
-  const bool for_backward = at::GradMode::is_enabled() && std::ranges::any_of(in, needs_grad);
-  return std::get<0>(
-             at::_efficient_attention_forward(in[0], in[1], in[2], std::nullopt, std::nullopt,
-                                              std::nullopt, std::nullopt, std::nullopt, a.dropout_p,
-                                              kCausalFromBottomRight, for_backward, a.scale))
+  const bool for_backward =
+      at::GradMode::is_enabled() && (needs_grad(q) || needs_grad(k) || needs_grad(v));
+  return std::get<0>(at::_efficient_attention_forward(
+                         q, k, v, std::nullopt, std::nullopt, std::nullopt, std::nullopt,
+                         std::nullopt, a.dropout_p, kCausalFromBottomRight, for_backward, a.scale))
       .transpose(1, 2);
 }
 
@@ -254,13 +256,13 @@ bool is_trusted(Peer peer, MaskForm form, const Tensor& like) {
              : call_on_band(peer, a, trim(rule->band(kQueries, kKeys), kQueries, kKeys))});
   };
   // The check's own warning would say that the composite path takes over.
-  Listener listener;
+  WarningCatcher catcher;
   std::string obstacle;
   {
-    const c10::WarningUtils::WarningHandlerGuard guard(&listener);
+    const c10::WarningUtils::WarningHandlerGuard guard(&catcher);
     obstacle = first_use_obstacle(name_of(peer), like, {int{form == MaskForm::Window}, run}, false);
   }
-  if (listener.warned && !obstacle.empty()) {
+  if (catcher.warned && !obstacle.empty()) {
     TORCH_WARN("hearth::sparse_attention does not use LibTorch's ", name_of(peer), " for ",
                like.scalar_type(), " on ", like.device(), ", because ", obstacle);
   }
@@ -305,12 +307,13 @@ class SecondOrder : public torch::autograd::Function<SecondOrder> {
                 "sparse_attention: create_graph needs the dropout mask again, but this call ran "
                 "on LibTorch's kernel, which does not give it out; run the forward pass under "
                 "PathGuard(Path::GpuKernel) or PathGuard(Path::Composite), or set deterministic");
-    const variable_list in = context->get_saved_variables();
+    enum : uint8_t { Q, K, V };
+    const variable_list saved = context->get_saved_variables();
     const std::vector<Tensor> plan = call->plan();
     const variable_list found = attention_composite_gradients(
-        {in[0], in[1], in[2], plan, call->bias, call->scale}, grads[0]);
+        {saved[Q], saved[K], saved[V], plan, call->bias, call->scale}, grads[0]);
     // Not all of LibTorch's backward ops take an undefined gradient.
-    return {grads[0].detach(), found[0], found[1], found[2], Tensor()};
+    return {grads[0].detach(), found[Q], found[K], found[V], Tensor()};
   }
 };
 

@@ -17,12 +17,12 @@ struct AttentionMask::State {
     Key key;
     std::vector<at::Tensor> plan;
     detail::StreamMark made;
-    bool captured = false;  ///< A graph may replay with its addresses, so it stays.
+    bool captured = false;  ///< A CUDA graph may replay with its addresses, so it stays.
   };
 
   explicit State(detail::Rule made) : rule(std::move(made)) {}
 
-  /// The same state for equal rules, so that a mask that is written anew finds its plans.
+  /// The same state for equal rules, so that an equal mask made later finds the same plans.
   static std::shared_ptr<State> shared_for(detail::Rule rule) {
     constexpr size_t kStatesKept = 32;
     // Never freed, since the plans may be on a GPU whose runtime has ended by then.
@@ -49,7 +49,7 @@ struct AttentionMask::State {
     auto known = std::ranges::find(plans, key, &Planned::key);
     if (known == plans.end()) {
       detail::check_not_tracing("an AttentionMask");
-      if (capturing) return make();  // Only the graph's replays will write this one.
+      if (capturing) return make();  // Not cached: only a replay will fill this plan.
       if (std::ranges::count(plans, false, &Planned::captured) >= kPlansKept)
         plans.erase(std::ranges::find(plans, false, &Planned::captured));
       known = plans.insert(plans.end(),
@@ -120,11 +120,11 @@ AttentionMask AttentionMask::blocks(const at::Tensor& layout, int64_t size) {
 }
 
 AttentionMask AttentionMask::operator&(const AttentionMask& other) const {
-  return AttentionMask(detail::combined_rule(state_->rule, other.state_->rule, /*both=*/true));
+  return AttentionMask(detail::combined_rule(state_->rule, other.state_->rule, /*is_and=*/true));
 }
 
 AttentionMask AttentionMask::operator|(const AttentionMask& other) const {
-  return AttentionMask(detail::combined_rule(state_->rule, other.state_->rule, /*both=*/false));
+  return AttentionMask(detail::combined_rule(state_->rule, other.state_->rule, /*is_and=*/false));
 }
 
 std::vector<at::Tensor> AttentionMask::plan(int64_t q_len, int64_t k_len,
@@ -169,7 +169,11 @@ std::string AttentionMask::picture(int64_t q_len, int64_t k_len, int64_t size) c
     for (int64_t c = 0; c < columns; ++c) {
       const int64_t area = std::min(cell, q_len - r * cell) * std::min(cell, k_len - c * cell);
       const int64_t count = kept[r * columns + c];
-      out << ".+#"[int{count > 0} + int{count == area}];
+      if (count == 0) {
+        out << '.';
+      } else {
+        out << (count == area ? '#' : '+');
+      }
     }
     out << '\n';
   }

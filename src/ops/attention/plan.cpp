@@ -53,7 +53,7 @@ void MaskPlan::append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int
                             int64_t keys, const std::optional<Band>& band) {
   std::array<int64_t, kFactCount> sizes{0, rule.batch, rule.heads, queries, keys};
   sizes[BitWords] = plan[kBits].size(0);
-  if (band) {
+  if (band) {  // Shifted to be positive; see `Fact`.
     sizes[Low] = band->low + queries + 1;
     sizes[High] = band->high + queries + 1;
   }

@@ -33,7 +33,7 @@ std::vector<Tensor> plan_on_device(const MaskRule& rule, int64_t queries, int64_
 /// Bool [batch, heads, queries, keys], with 1 for each of the first three that makes no difference.
 Tensor array_on_device(const MaskRule& rule, int64_t queries, int64_t keys, c10::Device device);
 
-/// Names the tensors of a plan.
+/// A view of a plan's list of tensors, which gives each its name.
 class MaskPlan {
  public:
   enum Side : uint8_t { ByQuery, ByKey };
@@ -42,7 +42,7 @@ class MaskPlan {
   /// Checks the count, types, sizes and device, but not the contents.
   MaskPlan(const ArgumentCheck& check, at::TensorList tensors);
 
-  /// Completes a plan that has all its arrays.
+  /// Completes a plan that has all its arrays, with the tensor that `kFacts` describes.
   static void append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int64_t queries,
                            int64_t keys, const std::optional<Band>& band);
 
@@ -74,10 +74,12 @@ class MaskPlan {
 
  private:
   static constexpr size_t kBits = size_t{2} * kArrays;
-  /// An empty tensor whose shape holds the facts, so that reading them never waits on a device.
+  /// The last tensor has no elements. Its sizes carry the plan's integers, the facts, since an op
+  /// takes a plan as a list of tensors, and the host can read sizes without waiting for a device.
   static constexpr size_t kFacts = kBits + 1;
 
-  /// The dimensions of that tensor. A band's edges are stored plus `queries() + 1`, and 0 is none.
+  /// The dimensions of that tensor. `Zero` keeps it empty. Sizes cannot be negative, so a band's
+  /// `Low` and `High` are stored plus `queries() + 1`, and 0 means that there is no band.
   enum Fact : uint8_t { Zero, Batch, Heads, Queries, Keys, Low, High, BitWords, kFactCount };
 
   [[nodiscard]] c10::SymInt fact(Fact index) const { return tensors_[kFacts].sym_size(index); }
@@ -103,16 +105,18 @@ void for_each_row(const MaskPlan& mask, MaskPlan::Side side, const F& visit) {
       const int64_t pattern = lists.patterns[entry];
       const uint64_t inside = bit_span(0, columns - first_column - 1);
       for (int64_t i = 0; i < kSide && first_row + i < rows; ++i) {
-        visit(list / lists_per_plane, first_row + i, first_column,
-              pattern == kernels::attention::kFull
-                  ? inside
-                  : inside & plan.bits[(2 * pattern + side) * kSide + i]);
+        visit(
+            list / lists_per_plane, first_row + i, first_column,
+            pattern == kernels::attention::kFull
+                ? inside
+                : inside &
+                      plan.bits[(kernels::attention::kPatternSides * pattern + side) * kSide + i]);
       }
     }
   }
 }
 
-/// Names a plan on the host.
+/// The `MaskPlan` of tensors that are on the CPU.
 MaskPlan host_plan_of(at::TensorList tensors);
 
 /// What one side of a plan on the host keeps: bool [batch, heads, rows, columns].

@@ -19,9 +19,10 @@ enum class MaskForm : std::uint8_t {
   General,
 };
 
-/// One of LibTorch's kernels.
+/// One of LibTorch's fused kernels: FlashAttention, the memory-efficient one, or cuDNN's.
 enum class Fused : std::uint8_t { None, Flash, Efficient, Cudnn };
 
+/// All that the choice depends on.
 struct AttentionFacts {
   Platform platform = Platform::Cpu;
   MaskForm form = MaskForm::Dense;
@@ -45,7 +46,8 @@ struct AttentionFacts {
   bool deterministic = false;
 };
 
-/// How LibTorch is called.
+/// Which of LibTorch's ops is called: `scaled_dot_product_attention` (SDPA), without or with the
+/// mask as an array, or the private op of one of its kernels.
 enum class Peer : std::uint8_t { None, Sdpa, SdpaWithArray, Flash, Efficient };
 
 struct AttentionRoute {

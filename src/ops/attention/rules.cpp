@@ -18,13 +18,13 @@ using planning::Program;
 using StepKind = planning::Step::Kind;
 
 /// Farther than any length, and safe to add to one.
-constexpr int64_t kFar = int64_t{1} << 40;
+constexpr int64_t kUnbounded = int64_t{1} << 40;
 
 /// Documents and block layouts exist to skip blocks, so they are taken to keep one in this many.
 constexpr int64_t kLikelySparseness = 4;
 
 void check_count(const char* name, int64_t value) {
-  TORCH_CHECK(value >= 1 && value <= kFar, "AttentionMask: ", name, " is ", value,
+  TORCH_CHECK(value >= 1 && value <= kUnbounded, "AttentionMask: ", name, " is ", value,
               "; expected 1 to 2^40");
 }
 
@@ -33,7 +33,7 @@ void check_integers(const char* name, const Tensor& tensor) {
               "AttentionMask: ", name, " must be a tensor of integers");
 }
 
-int64_t blocks_along(int64_t length) { return kernels::ceil_div<int64_t>(length, kBlock); }
+int64_t blocks_in(int64_t length) { return kernels::ceil_div<int64_t>(length, kBlock); }
 
 void append(Program& program, const planning::Step& step) {
   program.steps[program.length++] = step;
@@ -55,14 +55,15 @@ struct WindowRule final : MaskRule {
     for (int64_t query = 0; query < queries; query += kBlock) {
       const Span first = window.seen({queries, keys}, query);
       const Span last = window.seen({queries, keys}, std::min(query + kBlock, queries) - 1);
+      // The keys that any query of this block sees, and those that all of them see.
       const Span by_any{std::max<int64_t>(first.first, 0), std::min(last.last, keys - 1)};
       const Span by_all{std::max<int64_t>(last.first, 0), std::min(first.last, keys - 1)};
       if (by_any.size() > 0) kept += by_any.last / kBlock - by_any.first / kBlock + 1;
       if (by_all.size() <= 0) continue;
-      const int64_t end = by_all.last == keys - 1 ? blocks_along(keys) : (by_all.last + 1) / kBlock;
-      full += std::max<int64_t>(end - blocks_along(by_all.first), 0);
+      const int64_t end = by_all.last == keys - 1 ? blocks_in(keys) : (by_all.last + 1) / kBlock;
+      full += std::max<int64_t>(end - blocks_in(by_all.first), 0);
     }
-    return {kept, kept - full, kept};
+    return {.kept = kept, .partial = kept - full, .likely = kept};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override { return host_rule(window); }
   void append_to(Program& program, c10::Device /*device*/) const override {
@@ -83,10 +84,10 @@ struct PeriodicRule final : MaskRule {
   [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
     // The keys that a block of queries sees of one run, and the blocks that those can touch.
     const int64_t reach = runs.width + (runs.follows_query ? kBlock - 1 : 0);
-    const int64_t touched = blocks_along(reach - 1) + 1;
+    const int64_t touched = blocks_in(reach - 1) + 1;
     const int64_t run_count = (keys + reach) / runs.period + 1;
-    const int64_t kept = blocks_along(queries) * std::min(blocks_along(keys), run_count * touched);
-    return {kept, kept, kept};
+    const int64_t kept = blocks_in(queries) * std::min(blocks_in(keys), run_count * touched);
+    return {.kept = kept, .partial = kept, .likely = kept};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override { return host_rule(runs); }
   void append_to(Program& program, c10::Device /*device*/) const override {
@@ -107,11 +108,11 @@ struct GlobalRule final : MaskRule {
   }
 
   [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
-    const int64_t query_blocks = std::min(size, 2 * key_blocks);  // The two grids may be shifted.
-    const int64_t kept =
-        std::min(key_blocks * blocks_along(queries) + query_blocks * blocks_along(keys),
-                 blocks_in_plane(queries, keys));
-    return {kept, kept, kept};
+    // The tokens of one block of keys may lie in two blocks of queries.
+    const int64_t query_blocks = std::min(size, 2 * key_blocks);
+    const int64_t kept = std::min(key_blocks * blocks_in(queries) + query_blocks * blocks_in(keys),
+                                  blocks_in_plane(queries, keys));
+    return {.kept = kept, .partial = kept, .likely = kept};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
     return host_rule(planning::Global{positions.on_host().const_data_ptr<int64_t>(), size});
@@ -138,7 +139,7 @@ struct DocumentsRule final : MaskRule {
   }
   [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
     const int64_t all = blocks_in_plane(queries, keys);
-    return {all, all, all / kLikelySparseness};
+    return {.kept = all, .partial = all, .likely = all / kLikelySparseness};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
     return std::make_unique<HostDocuments>(ids.on_host(), batch);
@@ -167,7 +168,7 @@ struct PaddingRule final : MaskRule {
   }
   [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
     const int64_t all = blocks_in_plane(queries, keys);
-    return {all, std::min(blocks_along(queries), all), all};
+    return {.kept = all, .partial = std::min(blocks_in(queries), all), .likely = all};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
     const Tensor host = lengths.on_host();
@@ -197,15 +198,19 @@ struct ArrayRule final : MaskRule {
     return {static_cast<const uint8_t*>(data), batch, heads, rows, keep.sizes()[3], size};
   }
   void check(int64_t queries, int64_t keys) const override {
-    const int64_t down = kernels::ceil_div(queries, size);
-    const int64_t across = kernels::ceil_div(keys, size);
-    TORCH_CHECK((rows == down || rows == 1) && columns == across, "AttentionMask: the ",
-                size > 1 ? "layout" : "mask", " ends in [", rows, ", ", columns, "]; expected [",
-                down, ", ", across, "] for ", queries, " queries and ", keys, " keys");
+    const int64_t expected_rows = kernels::ceil_div(queries, size);
+    const int64_t expected_columns = kernels::ceil_div(keys, size);
+    TORCH_CHECK((rows == expected_rows || rows == 1) && columns == expected_columns,
+                "AttentionMask: the ", size > 1 ? "layout" : "mask", " ends in [", rows, ", ",
+                columns, "]; expected [", expected_rows, ", ", expected_columns, "] for ", queries,
+                " queries and ", keys, " keys");
   }
   [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
     const int64_t all = blocks_in_plane(queries, keys);
-    return {all, size % kBlock == 0 ? 0 : all, size == 1 ? all : all / kLikelySparseness};
+    const bool fills_whole_blocks = size % kBlock == 0;
+    return {.kept = all,
+            .partial = fills_whole_blocks ? 0 : all,
+            .likely = size == 1 ? all : all / kLikelySparseness};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
     const Tensor host = keep.on_host();
@@ -224,9 +229,9 @@ struct ArrayRule final : MaskRule {
 struct CombinedRule final : MaskRule {
   Rule a;
   Rule b;
-  bool both = false;
+  bool is_and = false;
 
-  [[nodiscard]] StepKind kind() const { return both ? StepKind::And : StepKind::Or; }
+  [[nodiscard]] StepKind kind() const { return is_and ? StepKind::And : StepKind::Or; }
   void check(int64_t queries, int64_t keys) const override {
     a->check(queries, keys);
     b->check(queries, keys);
@@ -237,22 +242,25 @@ struct CombinedRule final : MaskRule {
     if (!x || !y) return std::nullopt;
     const Band shared{std::max(x->low, y->low), std::min(x->high, y->high)};
     if (shared.low > shared.high) return std::nullopt;
-    return both ? shared : Band{std::min(x->low, y->low), std::max(x->high, y->high)};
+    return is_and ? shared : Band{std::min(x->low, y->low), std::max(x->high, y->high)};
   }
   [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
     const BlockCounts x = a->count(queries, keys);
     const BlockCounts y = b->count(queries, keys);
     const auto join = [&](int64_t first, int64_t second) {
-      return both ? std::min(first, second)
-                  : std::min(first + second, blocks_in_plane(queries, keys));
+      return is_and ? std::min(first, second)
+                    : std::min(first + second, blocks_in_plane(queries, keys));
     };
     const int64_t kept = join(x.kept, y.kept);
-    return {kept, std::min(x.partial + y.partial, kept), join(x.likely, y.likely)};
+    return {.kept = kept,
+            .partial = std::min(x.partial + y.partial, kept),
+            .likely = join(x.likely, y.likely)};
   }
   [[nodiscard]] std::unique_ptr<HostRule> for_host() const override {
-    return host_rule(HostPair{a->for_host(), b->for_host(), both});
+    return host_rule(HostPair{a->for_host(), b->for_host(), is_and});
   }
   void append_to(Program& program, c10::Device device) const override {
+    // The larger operand goes first, which keeps the program's stack shallow.
     const bool a_first = a->rule_count >= b->rule_count;
     (a_first ? a : b)->append_to(program, device);
     (a_first ? b : a)->append_to(program, device);
@@ -271,21 +279,21 @@ Rule window_rule(std::optional<int64_t> left, std::optional<int64_t> right, Alig
   TORCH_CHECK(left.value_or(0) >= 0 && right.value_or(0) >= 0, "AttentionMask: a window reaches ",
               std::min(left.value_or(0), right.value_or(0)),
               " keys; expected 0 or more, or no value for no bound");
-  return std::make_shared<WindowRule>(planning::Window{std::min(left.value_or(kFar), kFar),
-                                                       std::min(right.value_or(kFar), kFar),
-                                                       alignment == Alignment::TopLeft});
+  return std::make_shared<WindowRule>(planning::Window{
+      std::min(left.value_or(kUnbounded), kUnbounded),
+      std::min(right.value_or(kUnbounded), kUnbounded), alignment == Alignment::TopLeft});
 }
 
 Rule dilated_rule(int64_t step) {
   check_count("step", step);
-  return std::make_shared<PeriodicRule>(step, 1, true);
+  return std::make_shared<PeriodicRule>(step, /*width=*/1, /*follows_query=*/true);
 }
 
 Rule strided_rule(int64_t stride, int64_t width) {
   check_count("stride", stride);
   TORCH_CHECK(width >= 1 && width <= stride, "AttentionMask: width is ", width,
               "; expected 1 to the stride, ", stride);
-  return std::make_shared<PeriodicRule>(stride, width, false);
+  return std::make_shared<PeriodicRule>(stride, width, /*follows_query=*/false);
 }
 
 Rule global_rule(std::vector<int64_t> positions) {
@@ -326,14 +334,14 @@ Rule array_rule(const Tensor& keep, int64_t size, bool copy) {
   return std::make_shared<ArrayRule>(array, size, copy);
 }
 
-Rule combined_rule(Rule a, Rule b, bool both) {
+Rule combined_rule(Rule a, Rule b, bool is_and) {
   const auto common = [](const char* what, int64_t x, int64_t y) {
     TORCH_CHECK(x == y || x == 1 || y == 1, "AttentionMask: cannot combine masks for ", x, " and ",
                 y, ' ', what);
     return x == 1 ? y : x;
   };
   auto rule = std::make_shared<CombinedRule>();
-  rule->both = both;
+  rule->is_and = is_and;
   rule->batch = common("samples", a->batch, b->batch);
   rule->heads = common("heads", a->heads, b->heads);
   rule->same_for_all_queries = a->same_for_all_queries && b->same_for_all_queries;

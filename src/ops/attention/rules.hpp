@@ -57,7 +57,7 @@ class MaskRule {
   [[nodiscard]] virtual std::unique_ptr<HostRule> for_host() const = 0;
   /// Appends the rule's steps, which the current stream of `device` may run.
   virtual void append_to(kernels::planning::Program& program, c10::Device device) const = 0;
-  /// Notes that a captured graph may replay with memory of this rule or of its plans.
+  /// Notes that a captured CUDA graph may replay with memory of this rule or of its plans.
   virtual void note_capture() const { captured = true; }
 
   int64_t batch = 1;  ///< 1 where the rule is the same for all.
@@ -85,6 +85,6 @@ Rule documents_rule(const at::Tensor& ids);
 Rule padding_rule(const at::Tensor& lengths);
 /// Without `copy`, the rule must not outlive the next change to `keep`.
 Rule array_rule(const at::Tensor& keep, int64_t size, bool copy);
-Rule combined_rule(Rule a, Rule b, bool both);
+Rule combined_rule(Rule a, Rule b, bool is_and);
 
 }  // namespace hearth::detail
