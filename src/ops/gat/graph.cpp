@@ -58,9 +58,10 @@ struct Graph::State {
   const at::Tensor& non_loops() {
     const at::Tensor& kept = cached_non_loops.get(edges.device(), [&] {
       if (census && census->loops == 0) return at::Tensor();
-      const at::Tensor differs = read_edges()[0].ne(edges[1]);
-      const int64_t count = census ? edges.size(1) - census->loops : differs.sum().item<int64_t>();
-      return count == edges.size(1) ? at::Tensor() : detail::true_positions(differs, count);
+      const at::Tensor is_not_loop = read_edges()[0].ne(edges[1]);
+      const int64_t count =
+          census ? edges.size(1) - census->loops : is_not_loop.sum().item<int64_t>();
+      return count == edges.size(1) ? at::Tensor() : detail::true_positions(is_not_loop, count);
     });
     detail::record_stream(kept);
     return kept;
@@ -71,7 +72,7 @@ struct Graph::State {
   const int64_t num_src;
   const int64_t num_dst;
   const bool bipartite;
-  const std::optional<detail::EdgeCensus> census;  ///< The host has no need of one.
+  const std::optional<detail::EdgeCensus> census;  ///< Only for a graph that has been on a GPU.
   detail::Cached<at::Tensor> cached_non_loops;
   detail::Cached<Graph> looped;
   detail::Cached<std::vector<at::Tensor>> plan;

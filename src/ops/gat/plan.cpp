@@ -22,7 +22,10 @@ namespace {
 
 using kernels::gat::kPieceEdges;
 
-struct Grouping {
+/// The rows of `edge_index`.
+enum End : uint8_t { Source, Target };
+
+struct Csr {
   Tensor offsets;
   Tensor neighbors;
   Tensor edge_ids;
@@ -46,7 +49,8 @@ HubCount count_hubs_on_host(const Tensor& offsets) {
   return count;
 }
 
-void append_side(std::vector<Tensor>& plan, const Grouping& side, const HubCount& count) {
+/// Appends the arrays of one side, in the order of `GraphPlan::Array`.
+void append_side(std::vector<Tensor>& plan, const Csr& side, const HubCount& count) {
   plan.insert(plan.end(), {side.offsets, side.neighbors, side.edge_ids});
   if (count.hubs == 0) {
     plan.insert(plan.end(), {side.offsets.new_empty({0}), side.offsets.new_zeros({1}),
@@ -60,16 +64,15 @@ void append_side(std::vector<Tensor>& plan, const Grouping& side, const HubCount
                            at::repeat_interleave(pieces, std::optional(count.pieces))});
 }
 
-std::vector<Tensor> assemble(const Grouping& by_target, const Grouping& by_source,
+std::vector<Tensor> assemble(const Csr& by_target, const Csr& by_source,
                              const Tensor& source_position_of_edge, const HubCounts& hubs) {
   std::vector<Tensor> plan;
   append_side(plan, by_target, hubs.by_target);
   append_side(plan, by_source, hubs.by_source);
   plan.push_back(source_position_of_edge.index_select(0, by_target.edge_ids));
-  // The last tensor is empty. Its shape repeats both counts of pieces, so that `GraphPlan` can
-  // check the lengths of the `PieceHubs` arrays without reading from the device.
-  plan.push_back(plan[0].new_empty({plan[GraphPlan::PieceHubs].size(0),
-                                    plan[GraphPlan::kArrays + GraphPlan::PieceHubs].size(0), 0}));
+  const Tensor piece_counts =
+      by_target.offsets.new_empty({hubs.by_target.pieces, hubs.by_source.pieces, 0});
+  plan.push_back(piece_counts);
   return plan;
 }
 
@@ -84,34 +87,35 @@ std::vector<Tensor> plan_with_aten(const Tensor& edge_index, int64_t num_src, in
                                    const HubCounts& hubs) {
   const int64_t count = edge_index.size(1);
   const Tensor edges = edge_index.to(index_type_for(num_src + num_dst + 1));
-  const auto [keys, order] =
-      at::cat({edges[0], edges[1].add(num_src)}).sort(/*stable=*/std::optional(true), /*dim=*/0);
+  const auto [keys, order] = at::cat({edges[Source], edges[Target].add(num_src)})
+                                 .sort(/*stable=*/std::optional(true), /*dim=*/0);
   const Tensor starts = at::searchsorted(keys, at::arange(num_src + num_dst + 1, keys.options()));
   const auto side = [&](int64_t row, int64_t first_key, int64_t nodes) {
     const Tensor ids = order.narrow(0, row * count, count).sub(row * count);
-    return Grouping{starts.narrow(0, first_key, nodes + 1).sub(row * count),
-                    edges[1 - row].index_select(0, ids).to(at::kInt), ids};
+    return Csr{starts.narrow(0, first_key, nodes + 1).sub(row * count),
+               edges[1 - row].index_select(0, ids).to(at::kInt), ids};
   };
-  const Grouping by_source = side(0, 0, num_src);
+  const Csr by_source = side(Source, 0, num_src);
   const Tensor positions = at::empty_like(by_source.edge_ids)
                                .scatter_(0, by_source.edge_ids, at::arange(count, order.options()));
-  return assemble(side(1, num_src, num_dst), by_source, positions, hubs);
+  return assemble(side(Target, num_src, num_dst), by_source, positions, hubs);
 }
 
-/// [2, 2, nodes]: as given and with self loops, by source and by target. `differs` marks the edges
-/// that are not loops. A bad index is counted at the nearest node.
-Tensor degrees_of(const Tensor& edges, const Tensor& differs, int64_t nodes) {
+/// The degrees as [as given or with self loops][as source or target][node]. A bad index is counted
+/// at the nearest node.
+Tensor degrees_of(const Tensor& edges, const Tensor& is_not_loop, int64_t nodes) {
   const std::array<int64_t, 3> shape{2, 2, edges.size(1)};
   const auto counts = edges.options().dtype(index_type_for(edges.size(1) + kPieceEdges));
+  // With self loops, the given loops count for nothing, and each node starts from one.
   const Tensor weights = at::ones({2, 1, edges.size(1)}, counts);
-  weights[1][0].copy_(differs);
+  weights[1][0].copy_(is_not_loop);
   const Tensor added_loops = at::arange(2, counts).view({2, 1, 1}).expand({2, 2, nodes});
   return added_loops.scatter_add(2, edges.clamp(0, nodes - 1).expand(shape), weights.expand(shape));
 }
 
 /// A counting sort of the edges by `rows`. `positions`, unless null, receives where each one went.
-void count_and_place(const int64_t* rows, const int64_t* others, const Grouping& side,
-                     int64_t* positions) {
+void counting_sort(const int64_t* rows, const int64_t* others, const Csr& side,
+                   int64_t* positions) {
   const int64_t edges = side.edge_ids.numel();
   auto* offsets = side.offsets.mutable_data_ptr<int64_t>();
   auto* neighbors = side.neighbors.mutable_data_ptr<int32_t>();
@@ -171,26 +175,35 @@ EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_sr
                        const Tensor& known) {
   if (edge_index.size(1) == 0) return {.same_as_known = known.defined()};
   const Tensor edges = edge_index.to(at::kLong);
-  const Tensor differs = edges[0].ne(edges[1]);
+  const Tensor is_not_loop = edges[Source].ne(edges[Target]);
   const Tensor pieces =
-      pieces_of(degrees_of(edges, differs, std::max({num_src, num_dst, int64_t{1}})));
+      pieces_of(degrees_of(edges, is_not_loop, std::max({num_src, num_dst, int64_t{1}})));
   const Tensor is_hub = pieces.gt(1);
   const auto [lowest, highest] = edges.aminmax(1);
   std::vector parts{lowest, highest, is_hub.sum(2).flatten(), pieces.mul(is_hub).sum(2).flatten(),
-                    differs.sum().view(1)};
+                    is_not_loop.sum().view(1)};
   if (known.defined()) parts.push_back(edges.ne(known).sum().view(1));
-  // Where each part starts.
+  // Where each part starts. The first two have a value for sources and one for targets. The next
+  // two have such a pair as given, and another with self loops.
   enum : uint8_t { Lowest = 0, Highest = 2, Hubs = 4, Pieces = 8, NonLoops = 12, Changes = 13 };
+  enum : uint8_t { AsGiven = 0, WithSelfLoops = 2 };
   const Tensor on_host = read_on_host(at::cat(parts));
   const auto* found = on_host.const_data_ptr<int64_t>();
 
-  if (std::min(found[Lowest], found[Lowest + 1]) < 0 || found[Highest] >= num_src ||
-      found[Highest + 1] >= num_dst) {
+  const int64_t* least = found + Lowest;
+  const int64_t* most = found + Highest;
+  if (std::min(least[Source], least[Target]) < 0 || most[Source] >= num_src ||
+      most[Target] >= num_dst) {
     check_edge_values(who, edges, num_src, num_dst);
   }
-  const auto hubs = [&](int i) { return HubCount{found[Hubs + i], found[Pieces + i]}; };
-  return {.hubs = {hubs(0), hubs(1)},
-          .hubs_with_self_loops = {hubs(2), hubs(3)},
+  const auto hubs_at = [&](int pair) {
+    const int64_t* hubs = found + Hubs + pair;
+    const int64_t* piece_counts = found + Pieces + pair;
+    return HubCounts{.by_source = {hubs[Source], piece_counts[Source]},
+                     .by_target = {hubs[Target], piece_counts[Target]}};
+  };
+  return {.hubs = hubs_at(AsGiven),
+          .hubs_with_self_loops = hubs_at(WithSelfLoops),
           .loops = edges.size(1) - found[NonLoops],
           .same_as_known = known.defined() && found[Changes] == 0};
 }
@@ -211,20 +224,20 @@ std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_
   const Tensor edges = dense(edge_index, at::kLong);
   const int64_t count = edges.size(1);
   const auto empty_side = [&](int64_t rows) {
-    return Grouping{at::zeros({rows + 1}, edges.options()),
-                    new_buffer({count}, edges.options().dtype(at::kInt)),
-                    new_buffer({count}, edges.options())};
+    return Csr{at::zeros({rows + 1}, edges.options()),
+               new_buffer({count}, edges.options().dtype(at::kInt)),
+               new_buffer({count}, edges.options())};
   };
-  const Grouping by_target = empty_side(num_dst);
-  const Grouping by_source = empty_side(num_src);
+  const Csr by_target = empty_side(num_dst);
+  const Csr by_source = empty_side(num_src);
   const Tensor positions = new_buffer({count}, edges.options());
   const auto* sources = edges.const_data_ptr<int64_t>();
   const int64_t* targets = sources + count;
   kernels::cpu::parallel_tasks(2, [&](int64_t side, int) {
     if (side == GraphPlan::ByTarget) {
-      count_and_place(targets, sources, by_target, nullptr);
+      counting_sort(targets, sources, by_target, nullptr);
     } else {
-      count_and_place(sources, targets, by_source, positions.mutable_data_ptr<int64_t>());
+      counting_sort(sources, targets, by_source, positions.mutable_data_ptr<int64_t>());
     }
   });
   return assemble(by_target, by_source, positions,
@@ -237,8 +250,10 @@ GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tenso
               " tensors, not ", kSize, kAdvice);
   for (size_t i = 0; i < kSize; ++i) {
     check.placed("the graph", tensors[i]);
-    const at::ScalarType type = i % kArrays == Neighbors && i + 1 < kSize ? at::kInt : at::kLong;
-    TORCH_CHECK(tensors[i].scalar_type() == type && tensors[i].dim() == (i + 1 == kSize ? 3 : 1) &&
+    const at::ScalarType type =
+        i < kSourcePositions && i % kArrays == Neighbors ? at::kInt : at::kLong;
+    const int64_t dimensions = i == kPieceCounts ? 3 : 1;
+    TORCH_CHECK(tensors[i].scalar_type() == type && tensors[i].dim() == dimensions &&
                     tensors[i].is_contiguous(),
                 check.op(), ": tensor ", i, " of the plan has the wrong type or layout", kAdvice);
   }
@@ -246,8 +261,8 @@ GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tenso
     const auto size = [&](Array array) { return get(side, array).sym_size(0); };
     TORCH_CHECK(size(Offsets) >= 1 && size(Neighbors) == edges() && size(EdgeIds) == edges() &&
                     size(HubPieces) == size(HubRows) + 1 &&
-                    size(PieceHubs) == tensors.back().sym_size(side) &&
-                    tensors.back().sym_size(2) == 0,
+                    size(PieceHubs) == tensors[kPieceCounts].sym_size(side) &&
+                    tensors[kPieceCounts].sym_size(2) == 0,
                 check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
   }
 }

@@ -1,4 +1,5 @@
-// A graph's plan: its edges grouped by target and by source. kernels/gat/params.hpp has the arrays.
+// A graph's plan: its edges in CSR form, by target and by source. kernels/gat/params.hpp has the
+// arrays, and says what hubs and pieces are.
 #pragma once
 
 #include <vector>
@@ -19,12 +20,13 @@ struct HubCounts {
   HubCount by_target;
 };
 
-/// All that the host must know of some edges to plan them, with and without self loops.
+/// The counts that the host needs to size a plan, with and without self loops. They come from a
+/// GPU in one read.
 struct EdgeCensus {
   HubCounts hubs{};
   HubCounts hubs_with_self_loops{};
   int64_t loops = 0;
-  bool same_as_known = false;
+  bool same_as_known = false;  ///< Whether the edges equal `take_census`'s `known`.
 };
 
 /// Whether the host can read tensors on `device` without waiting.
@@ -48,12 +50,17 @@ std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_
 /// The positions of the `count` true values of a vector, found without a wait.
 Tensor true_positions(const Tensor& flags, int64_t count);
 
-/// Names the tensors of a plan.
+/// A view of a plan's list of tensors, which gives each its name.
 class GraphPlan {
  public:
   enum Side : uint8_t { ByTarget, BySource };
   enum Array : uint8_t { Offsets, Neighbors, EdgeIds, HubRows, HubPieces, PieceHubs, kArrays };
-  static constexpr size_t kSize = 2 * kArrays + 2;
+  // Two more tensors follow the arrays of both sides.
+  static constexpr size_t kSourcePositions = size_t{2} * kArrays;
+  /// It has no elements, and the shape [pieces by target, pieces by source, 0]. That lets the
+  /// lengths of the `PieceHubs` arrays be checked without reading from a device.
+  static constexpr size_t kPieceCounts = kSourcePositions + 1;
+  static constexpr size_t kSize = kPieceCounts + 1;
 
   /// Checks the count, types, sizes and device, but not the contents.
   GraphPlan(const ArgumentCheck& check, at::TensorList tensors);
@@ -61,7 +68,7 @@ class GraphPlan {
   [[nodiscard]] const Tensor& get(Side side, Array array) const {
     return tensors_[static_cast<size_t>(side) * kArrays + array];
   }
-  [[nodiscard]] const Tensor& source_positions() const { return tensors_[kSize - 2]; }
+  [[nodiscard]] const Tensor& source_positions() const { return tensors_[kSourcePositions]; }
   [[nodiscard]] c10::SymInt rows(Side side) const { return get(side, Offsets).sym_size(0) - 1; }
   [[nodiscard]] c10::SymInt edges() const { return source_positions().sym_size(0); }
   [[nodiscard]] kernels::gat::Adjacency adjacency(Side side) const;
