@@ -1,6 +1,10 @@
-// The call builds its graph as usual. The edges that leave that graph show what it depends on, so
-// one node with those edges can take its place. Backward builds the graph again, points the same
-// edges at a sink, and collects what arrives there. Nothing outside runs twice, hooks included.
+// Gradient checkpointing as one autograd node.
+//
+// Forward runs the call, which builds its autograd graph as usual. The edges that leave that graph,
+// its exits, show all that the call depends on. One `CheckpointBackward` with those edges replaces
+// the graph, which frees the activations. Backward runs the call again, points the new graph's
+// exits at a `Sink`, and collects the gradients that arrive there. So nothing outside the call runs
+// twice, hooks included.
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
@@ -35,25 +39,25 @@ auto make_node(Args&&... args) {
 /// The nodes that this thread makes from now on.
 class NewNodes {
  public:
-  [[nodiscard]] bool hold(const Node* node) const {
+  [[nodiscard]] bool contains(const Node* node) const {
     return node != nullptr && node->thread_id() == thread_ && node->sequence_nr() >= first_ &&
            node->sequence_nr() < at::sequence_number::peek();  // A leaf's number is the largest.
   }
 
-  /// The edges from these nodes, behind `roots`, to all others.
+  /// The edges that lead from these nodes to any others, as far as `roots` reach them.
   [[nodiscard]] std::vector<Edge*> exits(const edge_list& roots) const {
     std::vector<Edge*> found;
-    std::vector<Node*> open;
+    std::vector<Node*> to_visit;
     std::unordered_set<Node*> seen;
     const auto reach = [&](Node* node) {
-      if (seen.insert(node).second) open.push_back(node);
+      if (seen.insert(node).second) to_visit.push_back(node);
     };
     for (const Edge& root : roots) reach(root.function.get());
-    while (!open.empty()) {
-      Node* node = open.back();
-      open.pop_back();
+    while (!to_visit.empty()) {
+      Node* node = to_visit.back();
+      to_visit.pop_back();
       for (Edge& edge : node->next_edges()) {
-        if (hold(edge.function.get())) {
+        if (contains(edge.function.get())) {
           reach(edge.function.get());
         } else if (edge.is_valid()) {
           found.push_back(&edge);
@@ -86,17 +90,19 @@ class Versions {
   std::vector<std::pair<at::Tensor, int64_t>> entries_;
 };
 
+/// What backward needs to repeat a call.
 struct Call {
   Conditions conditions;
   Versions versions = {};
-  std::vector<WeakStorage> written = {};
-  std::function<Tensors()> again = {};
-  std::vector<size_t> differentiable =
-      {};  ///< For each input of the node, its place in the result.
+  std::vector<WeakStorage> written = {};  ///< Buffers that the call may write to.
+  std::function<Tensors()> rerun = {};
+  /// For each gradient that the node receives, the index of its tensor in the call's result.
+  std::vector<size_t> differentiable = {};
   /// Each exit's place among the node's edges, which an enclosing checkpoint may have redirected.
   std::unordered_map<Edge, uint32_t> exits = {};
 };
 
+/// A node that does nothing, at which the engine stops and hands back the gradients.
 struct Sink final : Node {
   /// Adds an input that checks and converts gradients as the edge's end would.
   void stand_in_for(const Edge& edge) {
@@ -123,10 +129,10 @@ class CheckpointBackward final : public Node {
     edge_list roots;
     Tensors root_grads;
     {
-      const Tensors outputs = replay(call_->again, call_->conditions, call_->written);
+      const Tensors outputs = replay(call_->rerun, call_->conditions, call_->written);
       for (size_t i = 0; i < grads.size(); ++i) {
         const size_t place = call_->differentiable[i];
-        check_repeated(place < outputs.size() && made.hold(outputs[place].grad_fn().get()));
+        check_repeated(place < outputs.size() && made.contains(outputs[place].grad_fn().get()));
         if (!grads[i].defined()) continue;
         roots.push_back(gradient_edge(outputs[place]));
         root_grads.push_back(std::move(grads[i]));
@@ -217,10 +223,10 @@ void Recording::finish(const std::vector<at::Tensor*>& outputs, std::function<Te
       !outputs.empty(),
       "checkpoint: the result holds no tensor; return a tensor, or a tuple or vector of them");
   call.versions.check();
-  call.again = std::move(again);
+  call.rerun = std::move(again);
   edge_list roots;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!state_->made.hold(outputs[i]->grad_fn().get())) continue;
+    if (!state_->made.contains(outputs[i]->grad_fn().get())) continue;
     call.differentiable.push_back(i);
     roots.push_back(gradient_edge(*outputs[i]));
   }
