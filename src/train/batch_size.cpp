@@ -14,6 +14,10 @@ namespace {
 /// Takes a step, and returns the batches that it held.
 using Step = std::function<int64_t(int64_t)>;
 
+/// Throughputs within 3% of each other count as equal.
+constexpr double kNearlyAsFast = 0.97;
+constexpr double kClearlyFaster = 1.03;
+
 std::optional<uint64_t> proc_bytes(const char* file, const std::string& field) {
   std::ifstream in(file);
   for (std::string line; std::getline(in, line);) {
@@ -28,10 +32,11 @@ uint64_t safe_cpu_limit(const HardwareManager& hardware) {
   const MemoryStats now = hardware.memory_stats();
   uint64_t free = proc_bytes("/proc/meminfo", "MemAvailable:").value_or(now.limit);
   if (const auto limit = hardware.hardware().cpu.cgroup_memory_limit) {
-    free = std::min(
-        free, *limit - std::min(*limit, proc_bytes("/proc/self/status", "VmRSS:").value_or(0)));
+    const uint64_t in_use = proc_bytes("/proc/self/status", "VmRSS:").value_or(0);
+    free = std::min(free, *limit - std::min(*limit, in_use));
   }
-  return std::min(now.limit, now.allocated + free / 10 * 8 / hardware.hardware().ranks.count);
+  const uint64_t usable = free / 10 * 8;  // A fifth stays with the system.
+  return std::min(now.limit, now.allocated + usable / hardware.hardware().ranks.count);
 }
 
 class Search {
@@ -46,7 +51,7 @@ class Search {
     if (options_.goal == BatchGoal::Throughput) {
       const double best = best_rate(limit);
       for (const BatchTrial& trial : trials) {
-        if (trial.fits && trial.samples_per_second >= 0.97 * best)
+        if (trial.fits && trial.samples_per_second >= kNearlyAsFast * best)
           size = std::min(size, trial.batch_size);
       }
     }
@@ -103,22 +108,33 @@ class Search {
     int64_t size = std::min(options_.start, options_.max);
     while (fits(size)) {
       good = size;
-      const bool level = options_.goal == BatchGoal::Throughput && size / 8 >= options_.start &&
-                         best_rate(size) < 1.03 * best_rate(size / 8);
-      if (size == options_.max || level) return good;
+      // Three doublings have gained nothing.
+      const bool has_levelled_off = options_.goal == BatchGoal::Throughput &&
+                                    size / 8 >= options_.start &&
+                                    best_rate(size) < kClearlyFaster * best_rate(size / 8);
+      if (size == options_.max || has_levelled_off) return good;
       size = size > options_.max / 2 ? options_.max : 2 * size;
     }
     for (int64_t bad = size; bad - good > 1;) {
       const int64_t middle = good + (bad - good) / 2;
-      (fits(middle) ? good : bad) = middle;
+      if (fits(middle)) {
+        good = middle;
+      } else {
+        bad = middle;
+      }
     }
-    // Memory need not rise steadily with the size, so the answer itself is tried too.
-    do {
-      const auto reduced = static_cast<int64_t>(static_cast<double>(good) * (1 - options_.margin));
-      good = std::max(std::min(reduced, size - 1), std::min<int64_t>(good, 1));
-      size = good;
-    } while (good > 1 && !fits(good));
-    return good == 1 && !fits(1) ? 0 : good;
+    return good == 0 ? 0 : with_margin(good, size);
+  }
+
+  /// `fitting` less the margin, and below `too_large`. Memory need not rise steadily with the size,
+  /// so the answer is tried too, and reduced again until it fits. 0 if not even 1 does.
+  int64_t with_margin(int64_t fitting, int64_t too_large) {
+    for (int64_t size = fitting;; too_large = size) {
+      const auto reduced = static_cast<int64_t>(static_cast<double>(size) * (1 - options_.margin));
+      size = std::min(reduced, too_large - 1);
+      if (size <= 1) return fits(1) ? 1 : 0;
+      if (fits(size)) return size;
+    }
   }
 
   HardwareManager& hardware_;
@@ -127,7 +143,7 @@ class Search {
 };
 
 BatchSizeResult search(HardwareManager& hardware, Step step, const BatchSizeOptions& options,
-                       detail::Ranks* ranks) {
+                       Ranks* ranks) {
   TORCH_CHECK(options.start >= 1 && options.max >= 1, "find_batch_size: start is ", options.start,
               " and max is ", options.max, "; expected at least 1 each");
   TORCH_CHECK(options.margin >= 0 && options.margin < 1, "find_batch_size: margin is ",
@@ -158,7 +174,7 @@ BatchSizeResult find_batch_size(TrainStep& step,
                                 const std::function<at::Tensor(int64_t)>& compute_loss,
                                 const BatchSizeOptions& options) {
   BatchSizeResult result;
-  detail::Ranks* const ranks = step.ranks();
+  Ranks* const ranks = step.ranks();
   const auto window = [&](int64_t size) {
     return detail::short_window(step, [&] { return compute_loss(size); });
   };
@@ -175,7 +191,7 @@ BatchSizeResult find_batch_size(HardwareManager& hardware, TrainingState& state,
     train(size);
     return 1;
   };
-  detail::Ranks* const ranks = state.ranks();
+  Ranks* const ranks = state.ranks();
   const detail::Alone alone;
   state.preserve([&] { result = search(hardware, once, options, ranks); });
   return result;
@@ -193,7 +209,7 @@ bool is_out_of_memory(const std::exception& error) {
       "CUDA driver error: out of memory",   // with expandable segments
       "NVML_SUCCESS == r INTERNAL ASSERT",  // On MIG, the allocator fails while it words its error.
       "MPS backend out of memory",
-      "_STATUS_ALLOC_FAILED",  // cuBLAS, cuDNN, cuSPARSE and their ROCm twins
+      "_STATUS_ALLOC_FAILED",  // cuBLAS, cuDNN, cuSPARSE and their ROCm counterparts
       "ALLOCATION_FAILED",     // cuDNN 9
       "miopenStatusAllocFailed",
       "DefaultCPUAllocator: can't allocate memory",
