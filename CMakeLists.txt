@@ -1,5 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(hearth VERSION 0.1.0 LANGUAGES CXX
+
+set(version_header "${CMAKE_CURRENT_SOURCE_DIR}/include/hearth/version.hpp")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${version_header}")
+file(STRINGS "${version_header}" version_parts REGEX "^#define HEARTH_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM version_parts REPLACE "[^0-9]" "")
+list(JOIN version_parts "." version)
+
+project(hearth VERSION ${version} LANGUAGES CXX
         DESCRIPTION "Hardware-aware training and fused kernels for LibTorch")
 
 option(HEARTH_OPS_ONLY "Build hearth::ops alone, which needs nothing but LibTorch" OFF)

@@ -3,6 +3,5 @@ add_executable(hearth_cli main.cpp data.cpp info.cpp bench/page.cpp bench/result
 hearth_compile_by_folder(hearth_cli)
 set_target_properties(hearth_cli PROPERTIES OUTPUT_NAME hearth)
 target_include_directories(hearth_cli PRIVATE ..)
-target_compile_definitions(hearth_cli PRIVATE HEARTH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hearth_cli PRIVATE hearth_program)
 install(TARGETS hearth_cli)

@@ -1,4 +1,6 @@
 // Only this file parses arguments, since CLI11 is slow to compile.
+#include <hearth/version.hpp>
+
 #include "cli/commands.hpp"
 #include "common/data_flags.hpp"
 #include "common/hardware_flags.hpp"
@@ -76,7 +78,7 @@ int main(int argc, char** argv) {
   BenchArguments bench;
   return example::run_program(
       "hearth", "Hardware-aware training for LibTorch.", argc, argv, [&](CLI::App& app) {
-        app.set_version_flag("--version", HEARTH_VERSION);
+        app.set_version_flag("--version", HEARTH_VERSION_STRING);
         app.require_subcommand(0, 1);  // Requiring one would hide which word was mistyped.
         app.callback([&] {
           if (app.get_subcommands().empty()) throw CLI::RequiredError("A subcommand");
