@@ -70,7 +70,7 @@ std::vector<bool> with_sparse_gradients(const Tensors& parameters, const torch::
 }
 
 /// Gloo aborts the process on tensors of different sizes, so the ranks first compare descriptions.
-void check_alike(detail::Ranks& ranks, const torch::nn::Module& module, int64_t bucket_bytes) {
+void check_alike(Ranks& ranks, const torch::nn::Module& module, int64_t bucket_bytes) {
   std::string own = fmt::format("buckets of {} bytes\n", bucket_bytes);
   for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
     for (const auto& item : named) {

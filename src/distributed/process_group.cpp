@@ -23,7 +23,7 @@ std::string host_identity() {
 }
 
 /// Binds the process if that is asked for, and finds with whom it shares the host.
-LocalRanks settle_on_host(detail::Ranks& ranks, std::optional<int> local_rank, bool bind) {
+LocalRanks settle_on_host(Ranks& ranks, std::optional<int> local_rank, bool bind) {
   const std::vector<std::string> hosts = ranks.gather(host_identity());
   const std::string& own = hosts[ranks.rank()];
   const auto count_before = [&](auto end) {

@@ -6,8 +6,8 @@
 #include <hearth/device/report.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
-#include <hearth/runtime/detail/replicas.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
+#include <hearth/runtime/ranks.hpp>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
@@ -194,7 +194,7 @@ StepOutcome HardwareManager::backward_and_step(const at::Tensor& loss,
   const auto close = c10::make_scope_exit([&] { window.close({}); });
   StepOutcome stepped;
   try {
-    if (detail::Replicas* replicas = detail::Replicas::of(held)) {
+    if (Replicas* replicas = Replicas::of(held)) {
       replicas->adopt(held);
       replicas->backward(scaler_.scale(loss));
     } else {

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-namespace hearth::detail {
+namespace hearth {
 namespace {
 
 struct LiveReplicas {
@@ -39,7 +39,7 @@ Replicas* Replicas::of(const std::vector<at::Tensor>& tensors) {
   return nullptr;
 }
 
-Alone::Alone() { ++alone_scopes; }
-Alone::~Alone() { --alone_scopes; }
+detail::Alone::Alone() { ++alone_scopes; }
+detail::Alone::~Alone() { --alone_scopes; }
 
-}  // namespace hearth::detail
+}  // namespace hearth

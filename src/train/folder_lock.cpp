@@ -76,7 +76,7 @@ FolderLock::FolderLock(const std::filesystem::path& folder) : FolderLock() {
   TORCH_CHECK(refusal.empty(), folder.string(), ": ", refusal);
 }
 
-FolderLock::FolderLock(const std::filesystem::path& folder, detail::Ranks& ranks) : FolderLock() {
+FolderLock::FolderLock(const std::filesystem::path& folder, Ranks& ranks) : FolderLock() {
   const std::string refusal = ranks.gather(ranks.rank() == 0 ? take(folder) : "").front();
   TORCH_CHECK(refusal.empty(), folder.string(), ": ", refusal);
 }

@@ -62,7 +62,7 @@ int release_signals() {
   return signals.answered ? 0 : signals.received.load();
 }
 
-int signal_of_any(detail::Ranks& ranks, int own) {
+int signal_of_any(Ranks& ranks, int own) {
   const at::Tensor counts = at::empty({std::ssize(kStopSignals)}, at::kLong);
   auto* count = counts.mutable_data_ptr<int64_t>();
   for (size_t i = 0; i < kStopSignals.size(); ++i) count[i] = own == kStopSignals.at(i) ? 1 : 0;
@@ -77,7 +77,7 @@ int signal_of_any(detail::Ranks& ranks, int own) {
 
 StopHandler::StopHandler() { catch_signals(); }
 
-StopHandler::StopHandler(detail::Ranks& ranks) : StopHandler() { ranks_ = &ranks; }
+StopHandler::StopHandler(Ranks& ranks) : StopHandler() { ranks_ = &ranks; }
 
 StopHandler::StopHandler(TrainStep& step, std::function<void()> save) : StopHandler() {
   step_ = &step;
@@ -93,7 +93,7 @@ StopHandler::~StopHandler() {
 
 bool StopHandler::poll() {
   if (stopped()) return true;
-  detail::Ranks* const ranks = step_ != nullptr ? step_->ranks() : ranks_;
+  Ranks* const ranks = step_ != nullptr ? step_->ranks() : ranks_;
   const int own = signals.received;
   const int agreed = ranks != nullptr ? signal_of_any(*ranks, own) : own;
   if (agreed == 0) return false;

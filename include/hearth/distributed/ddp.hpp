@@ -25,7 +25,7 @@ struct DistributedDataParallelOptions {
 /// one that no rank used gets no gradient. Parameters may be frozen and unfrozen at any time. While
 /// this lives, every `TrainStep` and `backward_and_step` that trains the module averages through
 /// it. The group and the module must outlive this.
-class HEARTH_API DistributedDataParallel final : public detail::Replicas {
+class HEARTH_API DistributedDataParallel final : public Replicas {
  public:
   /// Gives every rank the parameters and buffers of rank 0. Throws on all ranks if their names,
   /// shapes or types differ. Afterwards, don't move the module.
@@ -55,7 +55,7 @@ class HEARTH_API DistributedDataParallel final : public detail::Replicas {
  private:
   class Reducer;
 
-  [[nodiscard]] detail::Ranks& ranks() const override { return group_; }
+  [[nodiscard]] Ranks& ranks() const override { return group_; }
   void adopt(const std::vector<at::Tensor>& tensors) override;
   void agree() override;
   [[nodiscard]] bool holds_any(const std::vector<at::Tensor>& tensors) const override;

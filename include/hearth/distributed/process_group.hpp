@@ -40,7 +40,7 @@ enum class Reduce : std::uint8_t { Sum, Mean, Min, Max };
 ///
 /// All ranks must make the same calls in the same order. If one dies or hangs, the others throw
 /// `c10::DistError` within the timeout. While it lives, only rank 0 logs below `LogLevel::Warning`.
-class HEARTH_API ProcessGroup final : public detail::Ranks {
+class HEARTH_API ProcessGroup final : public Ranks {
  public:
   /// Waits for all ranks.
   explicit ProcessGroup(const ProcessGroupOptions& options = {});

@@ -14,7 +14,7 @@ class HEARTH_API FolderLock {
   /// Where the file system has no locks, it warns.
   explicit FolderLock(const std::filesystem::path& folder);
   /// One lock for all ranks of a `ProcessGroup`, which make it together. All throw, or none.
-  FolderLock(const std::filesystem::path& folder, detail::Ranks& ranks);
+  FolderLock(const std::filesystem::path& folder, Ranks& ranks);
 
   ~FolderLock();
   FolderLock(const FolderLock&) = delete;

@@ -24,7 +24,7 @@ class HEARTH_API StopHandler {
   /// For a loop without `TrainStep`, which calls `poll` itself.
   StopHandler();
   /// The same on the ranks of a `ProcessGroup`.
-  explicit StopHandler(detail::Ranks& ranks);
+  explicit StopHandler(Ranks& ranks);
 
   /// Puts back the earlier handlers, and passes on to them a signal that stopped nothing.
   ~StopHandler();
@@ -41,7 +41,7 @@ class HEARTH_API StopHandler {
 
  private:
   TrainStep* step_ = nullptr;
-  detail::Ranks* ranks_ = nullptr;
+  Ranks* ranks_ = nullptr;
   std::function<void()> save_;
   Hook hook_;
   int signal_ = 0;

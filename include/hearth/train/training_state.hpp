@@ -43,7 +43,7 @@ class HEARTH_API TrainingState {
  public:
   TrainingState() = default;
   /// For a loop without `TrainStep` on the ranks of a `ProcessGroup`.
-  explicit TrainingState(detail::Ranks& ranks) : ranks_(&ranks) {}
+  explicit TrainingState(Ranks& ranks) : ranks_(&ranks) {}
   /// Adds "model", "optimizer", "scaler", "steps" and, where the step has them, "schedule" and
   /// "lr_scheduler".
   explicit TrainingState(TrainStep& step);
@@ -109,7 +109,7 @@ class HEARTH_API TrainingState {
   void preserve(const std::function<void()>& trial);
 
   /// The `ProcessGroup` that saves and loads together, or null.
-  [[nodiscard]] detail::Ranks* ranks() const { return step_ != nullptr ? step_->ranks() : ranks_; }
+  [[nodiscard]] Ranks* ranks() const { return step_ != nullptr ? step_->ranks() : ranks_; }
 
  private:
   TrainingState& add(detail::StatePart part);
@@ -123,7 +123,7 @@ class HEARTH_API TrainingState {
   std::vector<std::shared_ptr<detail::StatePart>> parts_;
   std::map<std::string, std::string> notes_;
   TrainStep* step_ = nullptr;
-  detail::Ranks* ranks_ = nullptr;
+  Ranks* ranks_ = nullptr;
 };
 
 }  // namespace hearth
