@@ -9,6 +9,7 @@
 
 #include "train/compile.hpp"
 #include "train/mode_guard.hpp"
+#include "train/step_events.hpp"
 
 namespace hearth {
 namespace {
@@ -146,6 +147,7 @@ CompiledModel::CompiledModel(const HardwareManager& hardware, torch::nn::Module&
   }
   state.weights = model.parameters();
   for (const at::Tensor& buffer : model.buffers()) state.weights.push_back(buffer);
+  const detail::TrialScope in_trial;
   const detail::ModeGuard modes(model);
   const at::NoGradGuard no_grad;
   model.eval();

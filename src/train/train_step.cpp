@@ -9,6 +9,7 @@
 #include "runtime/trained.hpp"
 #include "runtime/window.hpp"
 #include "train/closure.hpp"
+#include "train/step_events.hpp"
 
 namespace hearth {
 namespace {
@@ -60,7 +61,8 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
       options_(options),
       scaler_(scaler_options(options.scaler, hardware)),
       first_rates_(rates_of(optimizer)),
-      closure_step_(std::make_unique<detail::ClosureStep>()) {
+      closure_step_(std::make_unique<detail::ClosureStep>()),
+      events_(std::make_unique<detail::StepEvents>()) {
   set_accumulation_steps(options.accumulation_steps);
   TORCH_CHECK(options.clip_norm >= 0, "TrainStep: clip_norm is ", options.clip_norm,
               "; expected a positive norm, or 0 for no clipping");
@@ -86,8 +88,8 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
   window_ = std::make_unique<detail::Window>(held, detail::Buffers(with_buffers_));
 }
 
-TrainStep::TrainStep(HardwareManager& hardware, detail::Replicas& model,
-                     torch::optim::Optimizer& optimizer, const TrainStepOptions& options)
+TrainStep::TrainStep(HardwareManager& hardware, Replicas& model, torch::optim::Optimizer& optimizer,
+                     const TrainStepOptions& options)
     : TrainStep(hardware, model.module(), optimizer, options) {
   if (model.ranks().world_size() == 1) return;
   wrapper_ = &model;
@@ -97,12 +99,12 @@ TrainStep::TrainStep(HardwareManager& hardware, detail::Replicas& model,
 
 TrainStep::~TrainStep() = default;
 
-detail::Replicas* TrainStep::replicas() const {
-  return wrapper_ != nullptr ? wrapper_ : detail::Replicas::of(detail::held_by(optimizer_));
+Replicas* TrainStep::replicas() const {
+  return wrapper_ != nullptr ? wrapper_ : Replicas::of(detail::held_by(optimizer_));
 }
 
-detail::Ranks* TrainStep::ranks() const {
-  const detail::Replicas* found = replicas();
+Ranks* TrainStep::ranks() const {
+  const Replicas* found = replicas();
   return found != nullptr ? &found->ranks() : nullptr;
 }
 
@@ -129,7 +131,14 @@ void TrainStep::set_lr_scheduler(torch::optim::LRScheduler& scheduler) {
 StepResult TrainStep::train(const LossFunction& compute_loss, double weight) {
   TORCH_CHECK(weight >= 0 && std::isfinite(weight), "TrainStep: weight is ", weight,
               "; expected 0 or a positive number");
-  const StepResult result = accumulate(compute_loss, weight);
+  StepResult result;
+  {
+    const bool outer = std::exchange(events_->in_call, true);
+    const auto leave = c10::make_scope_exit([&] { events_->in_call = outer; });
+    events_->call_begins(*this);
+    result = accumulate(compute_loss, weight);
+  }
+  events_->call_counted({result.loss, weight});
   if (calls_ == 0) count_step(result);
   return result;
 }
@@ -146,7 +155,7 @@ StepResult TrainStep::accumulate(const LossFunction& compute_loss, double weight
         return loss_from(compute_loss);
       },
       [&] {
-        if (detail::Ranks* others = last ? ranks() : nullptr) others->fall_out_of_step();
+        if (Ranks* others = last ? ranks() : nullptr) others->fall_out_of_step();
         if (calls_ == 0) window_->close({});
         call.undo();
       });
@@ -210,7 +219,7 @@ void TrainStep::discard_window() {
 }
 
 std::function<TrainStep::Totals()> TrainStep::start_totals(Totals own) const {
-  detail::Ranks* others = ranks();
+  Ranks* others = ranks();
   if (others == nullptr) return [own] { return own; };
   const at::Tensor sums = at::tensor({own.mean_weight, own.more ? 1.0 : 0.0}, at::kDouble);
   return [sums, wait = others->start_sum(sums), size = others->world_size()] {
@@ -247,6 +256,7 @@ StepResult TrainStep::end_window(LastCall last, double weight, Totals totals) {
   StepResult result{.window_ended = true};
   finish_gradients(last, result, /*with_hooks=*/true);
   if (scheduler_) scheduler_->prepare();
+  if (!first_rates_.empty()) events_->rates = rates_of(optimizer_);
   if (closure_step_->may_need_closure(optimizer_)) {
     step_with_closure(last, result);
   } else {
@@ -261,7 +271,7 @@ StepResult TrainStep::end_window(LastCall last, double weight, Totals totals) {
 
 void TrainStep::finish_gradients(const LastCall& last, StepResult& result, bool with_hooks) {
   const at::Tensor share = share_of(last.loss, last.share);
-  if (detail::Replicas* others = replicas()) {
+  if (Replicas* others = replicas()) {
     others->adopt(detail::held_by(optimizer_));
     others->backward(share);
   } else if (share.defined()) {
@@ -285,9 +295,9 @@ void TrainStep::finish_gradients(const LastCall& last, StepResult& result, bool 
 
 /// A tensor that is not averaged makes the ranks' norms and overflows differ. The largest decides.
 void TrainStep::agree_on_checks(const StepResult& result) const {
-  const detail::Replicas* others = replicas();
+  const Replicas* others = replicas();
   if (others == nullptr || !others->has_local_tensors()) return;
-  detail::Ranks& all = others->ranks();
+  Ranks& all = others->ranks();
   for (const at::Tensor& number : {result.grad_norm, result.overflow}) {
     if (!number.defined()) continue;
     const at::Tensor of_each = at::zeros({all.world_size()}, at::kDouble);
@@ -301,7 +311,7 @@ void TrainStep::step_with_closure(const LastCall& last, StepResult& result) {
   if (result.skipped()) return;
   // Every rank's line search must see the same number.
   const auto mean_of = [&](const at::Tensor& loss) {
-    detail::Ranks* others = ranks();
+    Ranks* others = ranks();
     if (others == nullptr) return loss.defined() ? loss.detach() : loss;
     at::Tensor sum =
         at::tensor({loss.defined() ? loss.item<double>() * last.share : 0}, at::kDouble);
@@ -330,6 +340,7 @@ void TrainStep::step_with_closure(const LastCall& last, StepResult& result) {
 
 void TrainStep::count_step(const StepResult& result) {
   ++steps_;
+  events_->step_counted(result);
   scaler_.check_progress();
   TORCH_CHECK(!skipped_.reached(options_.scaler.patience),
               "TrainStep: gradients were Inf or NaN for ", options_.scaler.patience,

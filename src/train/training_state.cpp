@@ -10,6 +10,7 @@
 #include "train/checkpoint_file.hpp"
 #include "train/mode_guard.hpp"
 #include "train/rank_state.hpp"
+#include "train/step_events.hpp"
 #include "train/tensor_bytes.hpp"
 #include "train/weight_settings.hpp"
 
@@ -158,6 +159,7 @@ detail::RunSettings TrainingState::settings() const {
 void TrainingState::save(const std::filesystem::path& path, const SaveOptions& options) const {
   check_window();
   TORCH_CHECK(options.keep >= 1, "TrainingState: keep is ", options.keep, "; expected at least 1");
+  if (step_ != nullptr) detail::StepEvents::of(*step_).save_begins(*step_);
   const StateParts all = parts();
   TensorMap tensors = detail::random_states(ranks());
   tensors.merge(detail::collect_parts(ranks(), all, placed_tensors(all)));
@@ -216,6 +218,7 @@ bool TrainingState::resume(const std::filesystem::path& path, const LoadOptions&
 
 void TrainingState::preserve(const std::function<void()>& trial) {
   check_window();
+  const detail::TrialScope in_trial;
   const StateParts all = parts();
   const std::vector<at::Tensor> placed = placed_tensors(all);
   const detail::StoredMap random = detail::as_stored(detail::random_states(nullptr));

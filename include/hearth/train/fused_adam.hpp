@@ -23,6 +23,7 @@ class HEARTH_API FusedAdamBase : public torch::optim::Optimizer, public DeviceOp
  private:
   void step_unless(const at::Tensor& overflow) override;
   void follow(const at::Tensor& lr_factor) override { lr_factor_ = lr_factor; }
+  [[nodiscard]] at::Tensor followed() const override { return lr_factor_; }
   [[nodiscard]] size_t fingerprint() const override;
 
   at::Tensor lr_factor_;

@@ -17,6 +17,7 @@ namespace hearth {
 
 namespace detail {
 class ClosureStep;
+struct StepEvents;
 class Window;
 }  // namespace detail
 
@@ -65,7 +66,7 @@ class HEARTH_API TrainStep {
   /// For a `DistributedDataParallel`. The gradients are averaged once a window, by the weights of
   /// all ranks' calls. All ranks make this together, and get rank 0's values for the tensors that
   /// only the optimizer holds.
-  TrainStep(HardwareManager& hardware, detail::Replicas& model, torch::optim::Optimizer& optimizer,
+  TrainStep(HardwareManager& hardware, Replicas& model, torch::optim::Optimizer& optimizer,
             const TrainStepOptions& options = {});
 
   ~TrainStep();
@@ -139,10 +140,12 @@ class HEARTH_API TrainStep {
   /// From `set_lr_scheduler`, or null.
   [[nodiscard]] torch::optim::LRScheduler* lr_scheduler() const { return lr_scheduler_; }
   /// The `ProcessGroup` that the step averages over, or null.
-  [[nodiscard]] detail::Ranks* ranks() const;
+  [[nodiscard]] Ranks* ranks() const;
   [[nodiscard]] const TrainStepOptions& options() const { return options_; }
 
  private:
+  friend struct detail::StepEvents;
+
   using LossFunction = std::function<at::Tensor()>;
 
   /// What the ranks bring to the end of a window.
@@ -160,7 +163,7 @@ class HEARTH_API TrainStep {
 
   StepResult train(const LossFunction& compute_loss, double weight);
   StepResult accumulate(const LossFunction& compute_loss, double weight);
-  [[nodiscard]] detail::Replicas* replicas() const;
+  [[nodiscard]] Replicas* replicas() const;
   [[nodiscard]] std::function<Totals()> start_totals(Totals own) const;
   [[nodiscard]] at::Tensor loss_from(const LossFunction& compute_loss) const;
   [[nodiscard]] at::Tensor share_of(const at::Tensor& loss, double share);
@@ -175,7 +178,7 @@ class HEARTH_API TrainStep {
   torch::nn::Module& model_;
   torch::optim::Optimizer& optimizer_;
   std::vector<const torch::nn::Module*> with_buffers_{&model_};
-  detail::Replicas* wrapper_ = nullptr;  // the one that the constructor was given
+  Replicas* wrapper_ = nullptr;  // the one that the constructor was given
   TrainStepOptions options_;
   GradScaler scaler_;
   std::vector<double> first_rates_;
@@ -183,6 +186,7 @@ class HEARTH_API TrainStep {
   torch::optim::LRScheduler* lr_scheduler_ = nullptr;
   std::unique_ptr<detail::Window> window_;
   std::unique_ptr<detail::ClosureStep> closure_step_;
+  std::unique_ptr<detail::StepEvents> events_;
   detail::Hooks<at::Tensor> gradient_hooks_;
   detail::Hooks<StepResult> step_hooks_;
   detail::Streak skipped_;

@@ -15,6 +15,8 @@ class HEARTH_API DeviceOptimizer {
 
   /// From now on every learning rate is multiplied by what this number then holds.
   virtual void follow(const at::Tensor& lr_factor) = 0;
+  /// Undefined before any `follow`.
+  [[nodiscard]] virtual at::Tensor followed() const = 0;
 
   /// The addresses and options that a step uses. A recorded step holds while they stay the same.
   [[nodiscard]] virtual size_t fingerprint() const = 0;
