@@ -99,8 +99,10 @@ hearth_add_library(hearth hearth
   distributed/launch.cpp
   distributed/process_group.cpp
   distributed/rendezvous.cpp
+  io/append_file.cpp
   io/atomic_file.cpp
   io/crc32.cpp
+  io/tensorboard_events.cpp
   runtime/accelerator_memory.cpp
   runtime/buffer_snapshot.cpp
   runtime/cpu_memory.cpp
@@ -118,10 +120,15 @@ hearth_add_library(hearth hearth
   train/closure.cpp
   train/compiled_model.cpp
   train/compiled_step.cpp
+  train/eval_guard.cpp
   train/folder_lock.cpp
   train/fused_adam.cpp
   train/lr_scheduler_parts.cpp
   train/matching.cpp
+  train/metric_files.cpp
+  train/metric_lines.cpp
+  train/metric_means.cpp
+  train/metrics.cpp
   train/optimizer_archive.cpp
   train/optimizer_fields.cpp
   train/optimizer_part.cpp

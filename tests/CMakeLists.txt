@@ -8,6 +8,7 @@ endif()
 
 find_package(fmt 9 REQUIRED)
 find_package(GTest REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
 add_subdirectory(emulator)
 
 # LibTorch's headers are most of the build time, so all tests share a precompiled header.
@@ -49,6 +50,7 @@ hearth_add_test_objects(hearth_other_tests
   emulator/traffic_test.cpp
   fuzz/cases_test.cpp
   nn/gat_conv_test.cpp
+  nn/rms_norm_test.cpp
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp
   ops/attention_mask_test.cpp
@@ -64,9 +66,12 @@ hearth_add_test_objects(hearth_other_tests
   train/adam_state_test.cpp
   train/batch_size_test.cpp
   train/compile_test.cpp
+  train/eval_guard_test.cpp
   train/fake_graph.cpp
   train/fused_adam_test.cpp
   train/loading_test.cpp
+  train/metric_files_test.cpp
+  train/metrics_test.cpp
   train/no_trace_test.cpp
   train/optimizers_test.cpp
   train/random_programs_test.cpp
@@ -76,6 +81,7 @@ hearth_add_test_objects(hearth_other_tests
   train/stopping_test.cpp
   train/train_step_test.cpp
   train/training_state_test.cpp)
+target_link_libraries(hearth_other_tests PRIVATE nlohmann_json::nlohmann_json)
 
 hearth_add_test_objects(hearth_fuzzer_entry fuzz/fuzzer.cpp) # ./dev fuzz takes its flags.
 set_target_properties(hearth_fuzzer_entry PROPERTIES EXCLUDE_FROM_ALL ON)

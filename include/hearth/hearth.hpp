@@ -15,6 +15,7 @@
 #include <hearth/nn/fused_ffn.hpp>
 #include <hearth/nn/gat_conv.hpp>
 #include <hearth/nn/pointwise_conv.hpp>
+#include <hearth/nn/rms_norm.hpp>
 #include <hearth/nn/sparse_attention.hpp>
 #include <hearth/nn/transformer_block.hpp>
 #include <hearth/ops/attention.hpp>
@@ -28,11 +29,14 @@
 #include <hearth/runtime/autocast.hpp>
 #include <hearth/runtime/grad_scaler.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
+#include <hearth/runtime/ranks.hpp>
 #include <hearth/train/batch_size.hpp>
 #include <hearth/train/compile.hpp>
+#include <hearth/train/eval_guard.hpp>
 #include <hearth/train/folder_lock.hpp>
 #include <hearth/train/fused_adam.hpp>
 #include <hearth/train/loading.hpp>
+#include <hearth/train/metrics.hpp>
 #include <hearth/train/recommendations.hpp>
 #include <hearth/train/safetensors.hpp>
 #include <hearth/train/schedule.hpp>
@@ -41,3 +45,4 @@
 #include <hearth/train/train_step.hpp>
 #include <hearth/train/training_state.hpp>
 #include <hearth/train/weights.hpp>
+#include <hearth/version.hpp>
