@@ -1,4 +1,5 @@
 #include <hearth/distributed/data_parallel.hpp>
+#include <torch/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
 

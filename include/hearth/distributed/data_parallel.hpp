@@ -76,6 +76,7 @@ at::Tensor run_on_devices(Impl& module, const at::Tensor& input,
 /// only the first part of the batch. A split batch runs without autocast. `DistributedDataParallel`
 /// is faster.
 template <class Module>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a const holder has no `forward`.
 at::Tensor data_parallel(const HardwareManager& hardware, Module module, const at::Tensor& input) {
   return detail::run_on_devices(*module, hardware.prepare_data(input),
                                 detail::parallel_devices(hardware.hardware(), hardware.device()));
