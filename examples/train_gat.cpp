@@ -141,16 +141,13 @@ Outcome fit(hearth::HardwareManager& hw, const NodeDataset& data, const Argument
   example::ProgressBar bar("epoch", a.epochs);
   for (int64_t epoch = 1; epoch <= a.epochs && epoch - outcome.best_epoch <= a.patience; ++epoch) {
     const auto start = std::chrono::steady_clock::now();
-    network->train();
     const auto result = step([&] { return loss_on(data.train, network(data, graph), data); });
     hw.synchronize();
     const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
     outcome.epoch_ms.push_back(took.count());
     if (epoch <= 10) outcome.first_losses.push_back(result.loss.item<double>());
 
-    network->eval();
-    const torch::NoGradGuard no_grad;
-    const auto autocast = hw.autocast();
+    const hearth::EvalGuard evaluating(step);
     const at::Tensor logits = network(data, graph);
     const auto loss = loss_on(data.validation, logits, data).item<double>();
     if (loss < outcome.validation_loss) {

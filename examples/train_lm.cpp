@@ -82,8 +82,8 @@ int train(const Arguments& a) {
         << " parameters\n";
   const std::string identity =
       c10::str(a.shape.heads, ' ', a.seed, ' ', length, ' ', c10::Join("", text.alphabet));
-  const example::Training run =
-      example::Trainer(group, hw, model, text.ids.slice(0, 0, split), identity, a).run();
+  example::Trainer trainer(group, hw, model, text.ids.slice(0, 0, split), identity, a);
+  const example::Training run = trainer.run();
   if (run.skipped_steps > 0) {
     notes << run.skipped_steps
           << " step(s) were skipped for Inf or NaN gradients. A few are usual in fp16; otherwise "
@@ -95,11 +95,10 @@ int train(const Arguments& a) {
   }
   if (a.save_weights && group.is_main()) hearth::save_weights(*model, *a.save_weights);
 
-  model->eval();
-  const torch::NoGradGuard no_grad;
-  const auto autocast = hw.autocast();
+  const hearth::EvalGuard evaluating(hw, *model);
   const double loss =
       loss_over(group, hw, model, text.ids.slice(0, split), a.shape.context, run.micro_batch);
+  trainer.log("validation/loss", loss);
   TORCH_CHECK(std::isfinite(loss), "the validation loss is not finite; lower --lr");
   if (!group.is_main()) return 0;
   (a.json ? std::cerr : std::cout)

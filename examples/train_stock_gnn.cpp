@@ -107,12 +107,11 @@ void train(const Arguments& a) {
   double test_loss = NAN;
   example::ProgressBar bar("epoch", a.epochs);
   for (int64_t epoch = 1; epoch <= a.epochs; ++epoch) {
-    model.train();
     while (step.steps() < epoch * sampler.steps_per_epoch()) {
       step([&] { return model.loss(hw.prepare_data(sampler.indices(step.steps()) + kWindow)); });
     }
-    model.eval();
-    const torch::NoGradGuard no_grad;
+    // In full precision, as the baseline's loss is.
+    const hearth::EvalGuard evaluating(step, {.precision = hearth::Precision::FP32});
     const auto loss = model.loss(validation_days).item<double>();
     if (loss < validation_loss) {  // The test days choose nothing.
       validation_loss = loss;

@@ -27,6 +27,7 @@ struct Arguments {
   hearth::LoadOptions loading;
   std::optional<std::string> load_weights;
   std::optional<std::string> save_weights;
+  std::optional<std::string> metrics;
   bool compile = false;
   bool recommend = false;
   int64_t sample = 300;
@@ -68,6 +69,8 @@ inline void add_options(CLI::App& app, Arguments& a) {
       ->needs(checkpoint);
   app.add_option("--load-weights", a.load_weights, "A safetensors file to start from");
   app.add_option("--save-weights", a.save_weights, "A safetensors file to write at the end");
+  app.add_option("--metrics", a.metrics,
+                 "A folder for each step's loss and more, as JSON Lines and for TensorBoard");
   app.add_flag_callback(
       "--gradient-checkpointing", [&] { a.hardware.gradient_checkpointing = true; },
       "Recompute each block's activations, to save memory");

@@ -45,6 +45,7 @@ class Trainer {
         .note("--dropout", a.shape.dropout)
         .note("--batch", a.batch)
         .note("--precision", std::string(to_string(hw.precision())));
+    if (a.metrics) metrics_.emplace(step_, *a.metrics);
   }
 
   Training run() {
@@ -58,6 +59,11 @@ class Trainer {
     if (stop_) result.stop_signal = stop_->signal();
     stop_.reset();
     return result;
+  }
+
+  /// Adds a value to the last step's metrics, if there are any.
+  void log(const std::string& tag, double value) {
+    if (metrics_) metrics_->log(tag, value);
   }
 
  private:
@@ -178,6 +184,7 @@ class Trainer {
   hearth::DistributedDataParallel ddp_;
   hearth::TrainStep step_;
   hearth::TrainingState state_;
+  std::optional<hearth::Metrics> metrics_;
   std::optional<hearth::StopHandler> stop_;
 };
 

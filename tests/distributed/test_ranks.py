@@ -38,6 +38,13 @@ def test_train_lm_ends_where_one_process_does_and_only_rank_0_speaks(size, loss_
     assert all("find_unused_parameters" not in err for _, err in texts)
 
 
+def test_only_rank_0_writes_metrics(tmp_path):
+    result = ranks.result(2, [*LM, "--steps", 5, "--metrics", tmp_path])
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [row["value"] for row in rows if row["tag"] == "train/loss"] == result["first_losses"]
+    assert len(list(tmp_path.glob("events.*"))) == 1
+
+
 def test_starts_from_slurms_variables(loss_alone):
     slurm = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_ADDR": ""}
     command = [*LM, "--steps", 60]

@@ -1,6 +1,7 @@
 #include <hearth/bench/memory_profiler.hpp>
 #include <hearth/detail/atomic_file.hpp>
 #include <hearth/train/batch_size.hpp>
+#include <hearth/train/eval_guard.hpp>
 #include <hearth/train/fused_adam.hpp>
 
 #include <iostream>
@@ -83,9 +84,7 @@ WorkloadResult train(HardwareManager& hw, workloads::Workload& workload, const W
   result.trend = validator.trend();
   result.findings = validator.findings();
 
-  workload.eval();
-  const at::NoGradGuard no_grad;
-  const AutocastGuard autocast = hw.autocast();
+  const EvalGuard evaluating(hw, workload);
   result.score = workload.score();
   return result;
 }
