@@ -10,7 +10,7 @@ from tools.gpu_cost.disassembly import read_kernels, short_name
 from tools.gpu_cost.figures import Measure
 from tools.gpu_cost.report import table
 
-#entry < gat::Accumulator < BFloat16>>, in hearth::kernels::gpu::device
+# entry<gat::Sum<BFloat16>>, in hearth::kernels::gpu::device
 SYMBOL = "_ZN6hearth7kernels3gpu6device5entryINS2_3gat3SumINS0_8BFloat16EEEEEvT_l"
 HMMA = "HMMA.16816.F32.BF16 R40, R44, R48, R40"
 MFMA = "v_mfma_f32_16x16x16_bf16 v[40:43], v[44:45], v[46:47], v[40:43]"
@@ -64,13 +64,13 @@ def amd_loop(body):
 @pytest.mark.parametrize("text", [sass("NOP"), amd("s_nop 0")])
 def test_reads_the_name_registers_and_spills(text):
     (kernel,) = read_kernels(text)
-    assert (kernel.name, kernel.registers, kernel.spilled_bytes) == ("gat::Accumulator<BFloat16>", 168, 24)
+    assert (kernel.name, kernel.registers, kernel.spilled_bytes) == ("gat::Sum<BFloat16>", 168, 24)
     assert read_kernels(text, "DualGemm") == []
 
 
 def test_a_kernel_has_one_name_on_a_card_and_in_the_emulator():
-    name = "hearth::kernels::gpu::emulated_cdna::gat::Accumulator<hearth::kernels::BFloat16> "
-    assert short_name(name) == "gat::Accumulator<BFloat16>"
+    name = "hearth::kernels::gpu::emulated_cdna::gat::Sum<hearth::kernels::BFloat16> "
+    assert short_name(name) == "gat::Sum<BFloat16>"
 
 
 def test_counts_a_trip_on_nvidia():
@@ -104,83 +104,73 @@ def test_many_branches_take_no_longer_than_their_code():
 
 def test_follows_a_block_that_lies_outside_the_loop():
     program = f"""top: s_barrier; s_cbranch_vccz far; back: s_cbranch_scc1 top; s_endpgm
-                  far: {MFMA};
-s_branch back
-    ""
-    "
+                  far: {MFMA}; s_branch back"""
     assert figures_of(amd(program))[Measure.INSTRUCTIONS] == 5
 
-    def test_follows_a_far_jump()
-    : back = "s_getpc_b64 s[2:3]; s_add_u32 s2, s2, 0xfffffff0; s_addc_u32 s3, s3, -1" program =
-    f "s_barrier; {MFMA}; s_cbranch_scc0 end; {back}; s_setpc_b64 s[2:3]; end: s_nop 0" assert
-    figures_of(amd(program))[Measure.INSTRUCTIONS] == 7
 
-    def test_the_hot_loop_has_a_barrier_and_the_most_products_of_the_innermost()
-    : program = f
-    ""
-    "outer: {HMMA}; {HMMA}
-    small : {BAR};
-{HMMA};
-@P0 BRA small hot : {BAR};
-{HMMA};
-{HMMA};
-@P0 BRA hot free : {HMMA};
-{HMMA};
-{HMMA};
-@P0 BRA free @P1 BRA outer
-    ""
-    "
+def test_follows_a_far_jump():
+    back = "s_getpc_b64 s[2:3]; s_add_u32 s2, s2, 0xfffffff0; s_addc_u32 s3, s3, -1"
+    program = f"s_barrier; {MFMA}; s_cbranch_scc0 end; {back}; s_setpc_b64 s[2:3]; end: s_nop 0"
+    assert figures_of(amd(program))[Measure.INSTRUCTIONS] == 7
+
+
+def test_the_hot_loop_has_a_barrier_and_the_most_products_of_the_innermost():
+    program = f"""outer: {HMMA}; {HMMA}
+                  small: {BAR}; {HMMA}; @P0 BRA small
+                  hot: {BAR}; {HMMA}; {HMMA}; @P0 BRA hot
+                  free: {HMMA}; {HMMA}; {HMMA}; @P0 BRA free
+                  @P1 BRA outer"""
     figures = figures_of(sass(program))
-                  assert(figures[Measure.INSTRUCTIONS], figures[Measure.INNER_LOOPS]) ==
-              (4, 0)assert Measure.MATRIX not in figures_of(sass(f "{BAR}; {HMMA}"))
+    assert (figures[Measure.INSTRUCTIONS], figures[Measure.INNER_LOOPS]) == (4, 0)
+    assert Measure.MATRIX not in figures_of(sass(f"{BAR}; {HMMA}"))
 
-                  def test_owns_up_to_an_inner_loop()
-    : assert nvidia_loop(f "again: {HMMA}; @P1 BRA again")[Measure.INNER_LOOPS] ==
-              1
 
-              @pytest.mark.parametrize(
-                  ("body", "blocking"),
-                  [
-                    (f "{LOAD}; STS.128 [R1], R4; {HMMA}", 1),
-                    (f "{LOAD}; {HMMA}; STS.128 [R1], R4", 0),
-                    (f "STS.128 [R1], R4; {HMMA}; {LOAD}", 1),
-                    (f "STS.128 [R1], R4; {LOAD}; {HMMA}", 0),
-                    (f "LDGSTS.E.BYPASS.128 [R1], desc[UR4][R2.64]; STS.128 [R1], R0; {HMMA}", 0),
-                    (f "{LOAD}; PRMT R9, R7, 0x5410, R20; STS.64 [R1], R8; {HMMA}", 1),
-                    (f "{LOAD}; STS [R4], R8; {HMMA}", 0),
-                    (f "{LOAD}; MOV R4, RZ; STS [R1], R4; {HMMA}", 0),
-                    (f "{LOAD}; @P1 MOV R4, RZ; STS [R1], R4; {HMMA}", 1),
-                    (f "@P1 BRA past; {LOAD}; past: STS.128 [R1], R4; {HMMA}", 1),
-                    (f "{LOAD}; @P1 BRA idle; {HMMA}; idle: STS.128 [R1], R4", 0),
-                  ], ) def test_loads_that_block_on_nvidia(body, blocking)
-    : assert nvidia_loop(body)[Measure.BLOCKING_LOADS] ==
-              blocking
+def test_owns_up_to_an_inner_loop():
+    assert nvidia_loop(f"again: {HMMA}; @P1 BRA again")[Measure.INNER_LOOPS] == 1
 
-              @pytest.mark.parametrize(("between", "blocking"),
-                                       [
-                                         ("v_perm_b32 v9, v7, v20, s2", 1),
-                                         ("v_dual_mov_b32 v20, v4 :: v_dual_mov_b32 v8, v5", 1),
-                                         ("v_dual_mov_b32 v20, v4 :: v_dual_mov_b32 v8, v21", 0),
-                                         (f "{MFMA}; v_perm_b32 v9, v7, v20, s2", 0),
-                                       ], ) def test_loads_that_block_on_amd(between, blocking)
-    : body = f
-             "global_load_dwordx4 v[4:7], v[2:3], off; {between}; ds_write_b64 v1, v[8:9]; "
-             "{MFMA}" assert amd_loop(body)[Measure.BLOCKING_LOADS] == blocking
 
-             def test_an_edge_trip_has_its_gathers_exchanges_and_one_store()
-    : def edge_figures(gathers)
-    : program = f
-    ""
-    "top: @P1 BRA none; {";
-".join([LOAD] * gathers)}; MUFU.EX2 R8, R8
-    none : @P2 BRA.DIV UR4,
-    slow;
-SHFL.BFLY PT, R9, R8, 0x1, 0x1f done : @P3 BRA optional;
-STG.E desc[UR4][R2.64], R9 optional : @P4 BRA next;
-IADD3 R2, R2, 0x4, RZ;
-STG.E desc[UR4][R2.64], R9 next : @P0 BRA top;
-EXIT slow : SHFL.BFLY PT, R9, R8, 0x1, 0x1f;
-SHFL.IDX PT, R9, R8; BRA done"""
+@pytest.mark.parametrize(
+    ("body", "blocking"),
+    [
+        (f"{LOAD}; STS.128 [R1], R4; {HMMA}", 1),
+        (f"{LOAD}; {HMMA}; STS.128 [R1], R4", 0),
+        (f"STS.128 [R1], R4; {HMMA}; {LOAD}", 1),
+        (f"STS.128 [R1], R4; {LOAD}; {HMMA}", 0),
+        (f"LDGSTS.E.BYPASS.128 [R1], desc[UR4][R2.64]; STS.128 [R1], R0; {HMMA}", 0),
+        (f"{LOAD}; PRMT R9, R7, 0x5410, R20; STS.64 [R1], R8; {HMMA}", 1),
+        (f"{LOAD}; STS [R4], R8; {HMMA}", 0),
+        (f"{LOAD}; MOV R4, RZ; STS [R1], R4; {HMMA}", 0),
+        (f"{LOAD}; @P1 MOV R4, RZ; STS [R1], R4; {HMMA}", 1),
+        (f"@P1 BRA past; {LOAD}; past: STS.128 [R1], R4; {HMMA}", 1),
+        (f"{LOAD}; @P1 BRA idle; {HMMA}; idle: STS.128 [R1], R4", 0),
+    ],
+)
+def test_loads_that_block_on_nvidia(body, blocking):
+    assert nvidia_loop(body)[Measure.BLOCKING_LOADS] == blocking
+
+
+@pytest.mark.parametrize(
+    ("between", "blocking"),
+    [
+        ("v_perm_b32 v9, v7, v20, s2", 1),
+        ("v_dual_mov_b32 v20, v4 :: v_dual_mov_b32 v8, v5", 1),
+        ("v_dual_mov_b32 v20, v4 :: v_dual_mov_b32 v8, v21", 0),
+        (f"{MFMA}; v_perm_b32 v9, v7, v20, s2", 0),
+    ],
+)
+def test_loads_that_block_on_amd(between, blocking):
+    body = f"global_load_dwordx4 v[4:7], v[2:3], off; {between}; ds_write_b64 v1, v[8:9]; {MFMA}"
+    assert amd_loop(body)[Measure.BLOCKING_LOADS] == blocking
+
+
+def test_an_edge_trip_has_its_gathers_exchanges_and_one_store():
+    def edge_figures(gathers):
+        program = f"""top: @P1 BRA none; {";".join([LOAD] * gathers)}; MUFU.EX2 R8, R8
+                      none: @P2 BRA.DIV UR4, slow; SHFL.BFLY PT, R9, R8, 0x1, 0x1f
+                      done: @P3 BRA optional; STG.E desc[UR4][R2.64], R9
+                      optional: @P4 BRA next; IADD3 R2, R2, 0x4, RZ; STG.E desc[UR4][R2.64], R9
+                      next: @P0 BRA top; EXIT
+                      slow: SHFL.BFLY PT, R9, R8, 0x1, 0x1f; SHFL.IDX PT, R9, R8; BRA done"""
         return figures_of(sass(program))
 
     assert edge_figures(4)[Measure.PER_FOUR_EDGES] == 12
