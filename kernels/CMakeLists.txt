@@ -1,9 +1,12 @@
 # The kernels, as objects that libhearth_ops takes in. They include no tensor headers.
 
+# Each folder is a family that families.hpp lists.
+file(GLOB cpu_sources CONFIGURE_DEPENDS */cpu.cpp)
+
 # Kernels are optimised in every build type: a debug build of a trainer should still train.
 function(hearth_add_cpu_kernels isa)
   set(target hearth_kernels_${isa})
-  add_library(${target} OBJECT cpu_set.cpp attention/cpu.cpp ffn/cpu.cpp gat/cpu.cpp)
+  add_library(${target} OBJECT cpu_set.cpp ${cpu_sources})
   target_include_directories(${target} PRIVATE .)
   target_compile_definitions(${target} PRIVATE HEARTH_ISA=${isa})
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-stack-protector ${ARGN})

@@ -1,13 +1,13 @@
 // Collects the CPU kernels of one instruction set.
 #include "kernel_set.hpp"
-#include "platform/cpu/multiply.hpp"
+#include "platform/cpu/simd.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-extern const gat::Kernels kGat;
-extern const attention::Kernels kAttention;
-extern const ffn::Kernels kFfn;
+#define HEARTH_DECLARE(family) extern const kernels::family::Kernels family##_kernels;
+HEARTH_CPU_FAMILIES(HEARTH_DECLARE)
 
-const KernelSet kKernels{kIsaName, &kGat, &kAttention, &kFfn, multiply<float>};
+#define HEARTH_ENTRY(family) .family = &family##_kernels,
+const KernelSet kKernels{.name = kIsaName, HEARTH_CPU_FAMILIES(HEARTH_ENTRY)};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -5,22 +5,18 @@
 namespace hearth::kernels::gpu::HEARTH_GPU {
 
 void probe_tile(DType dtype, bool tf32, const void* operands, float* out, void* stream);
-const kernels::gat::Kernels& gat_kernels();
-const kernels::attention::Kernels& attention_kernels();
-const kernels::ffn::Kernels& ffn_kernels();
-namespace planning {
-const kernels::planning::Kernels& kernel_table();
-}
+
+#define HEARTH_DECLARE(family) const kernels::family::Kernels& family##_kernels();
+HEARTH_GPU_FAMILIES(HEARTH_DECLARE)
 
 const KernelSet& kernel_set() {
-  static const KernelSet set{.name = kBackendName,
-                             .gat = &gat_kernels(),
-                             .attention = &attention_kernels(),
-                             .ffn = &ffn_kernels(),
-                             .is_capturing = is_capturing,
-                             .probe_tile = probe_tile,
-                             .planning = &planning::kernel_table()};
-  return set;
+  static const KernelSet all = [] {
+    KernelSet set{.name = kBackendName, .is_capturing = is_capturing, .probe_tile = probe_tile};
+#define HEARTH_FILL(family) set.family = &family##_kernels();
+    HEARTH_GPU_FAMILIES(HEARTH_FILL)
+    return set;
+  }();
+  return all;
 }
 
 }  // namespace hearth::kernels::gpu::HEARTH_GPU

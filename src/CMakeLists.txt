@@ -1,38 +1,9 @@
-hearth_add_library(hearth_ops ops
-  ${HEARTH_KERNEL_OBJECTS}
-  ../kernels/platform/cpu/parallel.cpp
-  ops/dispatch.cpp
-  ops/first_use.cpp
-  ops/gpu.cpp
-  ops/library.cpp
-  ops/support.cpp
-  ops/attention/composite.cpp
-  ops/attention/device_plan.cpp
-  ops/attention/host_plan.cpp
-  ops/attention/launch.cpp
-  ops/attention/libtorch.cpp
-  ops/attention/mask.cpp
-  ops/attention/op.cpp
-  ops/attention/plan.cpp
-  ops/attention/route.cpp
-  ops/attention/rules.cpp
-  ops/checkpoint/node.cpp
-  ops/checkpoint/replay.cpp
-  ops/ffn/launch.cpp
-  ops/ffn/norm.cpp
-  ops/ffn/op.cpp
-  ops/gat/autograd.cpp
-  ops/gat/composite.cpp
-  ops/gat/graph.cpp
-  ops/gat/launch.cpp
-  ops/gat/op.cpp
-  ops/gat/plan.cpp
-  ops/gat/projection.cpp
-  ops/gat/scores.cpp
-  ops/gat/sparse_product.cpp)
+# An op is a folder in ops/, so a new one needs no line here.
+file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ops/*.cpp)
+hearth_add_library(hearth_ops ops ${HEARTH_KERNEL_OBJECTS} ../kernels/platform/cpu/parallel.cpp ${op_sources})
 target_include_directories(hearth_ops PRIVATE ../kernels)
-# The norm has the FFN's private names, and GCC warns of the node's private types in an included file.
-set_property(SOURCE ops/ffn/norm.cpp ops/checkpoint/node.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+# GCC warns of the checkpoint node's private types in an included file.
+set_property(SOURCE ops/checkpoint/node.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Only these files differ between back ends, so one build's compiler cache serves the others.
 if(HEARTH_GPU_RUNTIME)

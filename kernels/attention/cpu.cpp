@@ -21,6 +21,6 @@ void backward(const attention::Problem& p, const attention::Backward& b, void* /
 
 }  // namespace
 
-extern const attention::Kernels kAttention{scratch_size, forward, backward};
+extern const attention::Kernels attention_kernels{scratch_size, forward, backward};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -223,10 +223,13 @@ void expand(const Program& p, int64_t rows, uint8_t* keep, void* stream) {
 }
 
 }  // namespace
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::planning
 
-const kernels::planning::Kernels& kernel_table() {
-  static const kernels::planning::Kernels table{mark, list, expand};
+namespace hearth::kernels::gpu::HEARTH_GPU {
+
+const kernels::planning::Kernels& planning_kernels() {
+  static const kernels::planning::Kernels table{planning::mark, planning::list, planning::expand};
   return table;
 }
 
-}  // namespace hearth::kernels::gpu::HEARTH_GPU::planning
+}  // namespace hearth::kernels::gpu::HEARTH_GPU

@@ -21,7 +21,8 @@ HEARTH_IN_KERNEL Activated<V> activate(Activation activation, V x) {
   if (activation == Activation::Relu) return {x <= 0 ? V{} : x, x > 0 ? one : V{}};
   if (activation == Activation::Gelu) {
     constexpr auto kRootHalf = static_cast<S>(0.70710678118654752440);
-    const V bell = Math::exp(x * x * S{-0.5});
+    constexpr auto kInverseRootTwoPi = static_cast<S>(0.39894228040143267794);
+    const V gaussian = Math::exp(x * x * S{-0.5});
     V cdf;
     if constexpr (std::is_same_v<V, double>) {
       cdf = __builtin_erfc(-x * kRootHalf) / 2;
@@ -31,10 +32,10 @@ HEARTH_IN_KERNEL Activated<V> activate(Activation activation, V x) {
       const V tail =
           ((((t * 1.061405429F - 1.453152027F) * t + 1.421413741F) * t - 0.284496736F) * t +
            0.254829592F) *
-          t * bell * 0.5F;
+          t * gaussian * 0.5F;
       cdf = x > 0 ? one - tail : tail;
     }
-    return {x * cdf, cdf + x * bell * static_cast<S>(0.39894228040143267794)};
+    return {x * cdf, cdf + x * gaussian * kInverseRootTwoPi};
   }
   // Both others are x * sigmoid(u), since (1 + tanh(u / 2)) / 2 = sigmoid(u).
   V u = x;
@@ -45,7 +46,8 @@ HEARTH_IN_KERNEL Activated<V> activate(Activation activation, V x) {
     u = x * (kLinear + kCubic * x * x);
     du = kLinear + 3 * kCubic * x * x;
   }
-  const V sigmoid = 1 / (one + Math::exp(min(-u, one * S{80})));
+  constexpr S kLargestExponent = 80;  // Its exp is finite in float32.
+  const V sigmoid = 1 / (one + Math::exp(min(-u, one * kLargestExponent)));
   return {x * sigmoid, sigmoid + x * sigmoid * (one - sigmoid) * du};
 }
 

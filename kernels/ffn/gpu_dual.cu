@@ -1,9 +1,11 @@
 // Launches the dual GEMM.
 #include "ffn/gpu_dual.cuh"
 
-namespace hearth::kernels::gpu::HEARTH_GPU::ffn {
+namespace hearth::kernels::gpu::HEARTH_GPU {
+namespace ffn {
+namespace {
 
-void dual_gemm(const DualProduct& p, void* stream) {
+void dual_forward(const DualProduct& p, void* stream) {
   if (p.width >= kMaxStagedStride)
     throw std::runtime_error("the FFN's input is too wide for the GPU kernel");
   with_tile_type(p.gate.dtype, p.tf32, [&]<class T>(T) {
@@ -16,4 +18,12 @@ void dual_gemm(const DualProduct& p, void* stream) {
   });
 }
 
-}  // namespace hearth::kernels::gpu::HEARTH_GPU::ffn
+}  // namespace
+}  // namespace ffn
+
+const dual_gemm::Kernels& dual_gemm_kernels() {
+  static const dual_gemm::Kernels table{ffn::dual_forward};
+  return table;
+}
+
+}  // namespace hearth::kernels::gpu::HEARTH_GPU

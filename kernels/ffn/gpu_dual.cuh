@@ -2,7 +2,7 @@
 // both products, and the activation is applied while both sums are in registers.
 #pragma once
 
-#include "ffn/gpu_rows.cuh"
+#include "ffn/gpu_gate.cuh"
 #include "platform/gpu/staging.cuh"
 #include "platform/gpu/tile.cuh"
 #include "platform/gpu/tile_shapes.cuh"

@@ -15,6 +15,6 @@ void backward(const gat::Problem& p, const gat::Backward& b, void* /*stream*/) {
 
 }  // namespace
 
-extern const gat::Kernels kGat{forward, backward};
+extern const gat::Kernels gat_kernels{forward, backward};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -71,8 +71,12 @@ void scores_backward(const Scores& p, void* stream) {
 }  // namespace gat
 
 const kernels::gat::Kernels& gat_kernels() {
-  static const kernels::gat::Kernels table{gat::forward, gat::backward, gat::scores_forward,
-                                           gat::scores_backward};
+  static const kernels::gat::Kernels table{gat::forward, gat::backward};
+  return table;
+}
+
+const gat_scores::Kernels& gat_scores_kernels() {
+  static const gat_scores::Kernels table{gat::scores_forward, gat::scores_backward};
   return table;
 }
 

@@ -126,10 +126,15 @@ struct Scores {
 struct Kernels {
   void (*forward)(const Problem&, const Forward&, void* stream);
   void (*backward)(const Problem&, const Backward&, void* stream);
-
-  // On a GPU alone.
-  void (*scores_forward)(const Scores&, void* stream) = nullptr;
-  void (*scores_backward)(const Scores&, void* stream) = nullptr;
 };
 
 }  // namespace hearth::kernels::gat
+
+namespace hearth::kernels::gat_scores {
+
+struct Kernels {
+  void (*forward)(const gat::Scores&, void* stream);
+  void (*backward)(const gat::Scores&, void* stream);
+};
+
+}  // namespace hearth::kernels::gat_scores

@@ -11,7 +11,13 @@ namespace hearth::detail {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-inline bool needs_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+/// The `Count` tensors that forward saved, for a structured binding to name.
+template <size_t Count>
+std::array<Tensor, Count> saved_tensors(AutogradContext* context) {
+  std::array<Tensor, Count> tensors;
+  std::ranges::move(context->get_saved_variables(), tensors.begin());
+  return tensors;
+}
 
 /// The gradients of `composite(inputs)`, as a graph that can be differentiated again. The kernels'
 /// own backward cannot be, so this serves `create_graph`. Undefined entries are passed over.

@@ -3,12 +3,10 @@
 
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <hearth/ops/detail/device_backend.hpp>
 
 #include <mutex>
 #include <optional>
-
-#include "ops/dispatch.hpp"
 
 namespace hearth::detail {
 
@@ -16,39 +14,22 @@ namespace hearth::detail {
 class StreamMark {
  public:
   explicit StreamMark(c10::Device device) {
-    if (!device.is_cuda()) return;
-    mark_.emplace(Mark{current(device), c10::Event(device.type())});
-    mark_->event.record(mark_->stream);
+    const std::optional<c10::Stream> stream = backend_of(device).stream(device);
+    if (!stream) return;
+    mark_.emplace(Mark{*stream, c10::Event(device.type())});
+    mark_->event.record(*stream);
   }
 
   /// Orders the current stream's later work after the marked work. A capturing stream may not wait
   /// for work outside its graph; whoever captures has run and awaited a step before.
   void join() const {
     if (!mark_) return;
-    const c10::Stream now = current(mark_->stream.device());
-    if (now != mark_->stream && !is_recording(now)) mark_->event.block(now);
-  }
-
-  /// Whether work on `device` is being captured in a graph, and not run.
-  static bool is_recording(c10::Device device) {
-    return device.is_cuda() ? is_recording(current(device)) : is_capturing(device);
+    const c10::Device device = mark_->stream.device();
+    const c10::Stream now = *backend_of(device).stream(device);
+    if (now != mark_->stream && !is_capturing(device)) mark_->event.block(now);
   }
 
  private:
-  static c10::Stream current(c10::Device device) {
-    return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  }
-
-  /// An older LibTorch cannot tell, and then the kernels' back end is asked.
-  template <class Stream>
-  static bool is_recording(const Stream& stream) {
-    if constexpr (requires { stream.is_capturing(); }) {
-      return stream.is_capturing();
-    } else {
-      return is_capturing(stream.device());
-    }
-  }
-
   struct Mark {
     c10::Stream stream;
     c10::Event event;
@@ -65,7 +46,7 @@ class Cached {
   const T& get(c10::Device device, const F& make) {
     const std::scoped_lock lock(mutex_);
     if (!entry_) {
-      TORCH_CHECK(!StreamMark::is_recording(device),
+      TORCH_CHECK(!is_capturing(device),
                   "a plan cannot be made during a graph capture; run a step before it");
       const c10::InferenceMode usable_in_training(false);
       entry_.emplace(Entry{make(), StreamMark(device)});

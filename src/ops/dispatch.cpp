@@ -1,54 +1,27 @@
 #include "ops/dispatch.hpp"
 
-#include <ATen/Context.h>
-#include <ATen/Version.h>
 #include <c10/util/StringUtil.h>
-#include <hearth/ops/detail/cpu_kernels.hpp>
 
-#include <atomic>
+#include <algorithm>
 #include <utility>
 
-#include "ops/first_use.hpp"
-#include "ops/gpu.hpp"
+#include "ops/support.hpp"
 
 namespace hearth {
 namespace {
 
-using kernels::KernelSet;
-
-thread_local Path forced_path = Path::Auto;
 thread_local PathReport last_report;
-thread_local std::vector<PathReport>* path_log = nullptr;
-std::atomic<const KernelSet*> emulated_gpu{nullptr};
+thread_local detail::PathRecording* recordings = nullptr;
 
-std::vector<const KernelSet*> runnable_cpu_kernels() {
-  std::vector<const KernelSet*> sets{&kernels::cpu::baseline::kKernels};
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-  sets.push_back(&kernels::cpu::avx2::kKernels);
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq")) {
-    sets.push_back(&kernels::cpu::avx512::kKernels);
-  }
-#endif
-  return sets;
+/// Written only while the library loads.
+std::vector<std::string_view>& op_names() {
+  static std::vector<std::string_view> names;
+  return names;
 }
 
-std::atomic<const KernelSet*>& cpu_kernels() {
-  static std::atomic<const KernelSet*> selected = [] {
-    const std::string capability = at::get_cpu_capability();
-    const size_t level = capability == "AVX512" ? 2 : static_cast<size_t>(capability == "AVX2");
-    const auto sets = runnable_cpu_kernels();
-    return sets[std::min(level, sets.size() - 1)];
-  }();
-  return selected;
-}
-
-const KernelSet* find_kernels(Path path, c10::Device device) {
-  if (path == Path::CpuKernel && (device.is_cpu() || device.is_meta())) return cpu_kernels();
-  if (path != Path::GpuKernel) return nullptr;
-  if (device.is_cpu()) return emulated_gpu;
-  return device.is_cuda() ? detail::built_gpu_kernels() : nullptr;
+void report_path(PathReport report) {
+  detail::record_path(report);
+  last_report = std::move(report);
 }
 
 }  // namespace
@@ -65,103 +38,83 @@ std::string_view to_string(Path path) {
 
 PathReport last_path() { return last_report; }
 
+PathRecorder::PathRecorder() { recording_.next = std::exchange(recordings, &recording_); }
+
+PathRecorder::~PathRecorder() {
+  detail::PathRecording** link = &recordings;
+  while (*link != nullptr && *link != &recording_) link = &(*link)->next;
+  if (*link != nullptr) *link = recording_.next;
+}
+
 namespace detail {
 
-Path exchange_forced_path(Path path) { return std::exchange(forced_path, path); }
-
-std::vector<PathReport>* exchange_path_log(std::vector<PathReport>* log) {
-  return std::exchange(path_log, log);
+OpName::OpName(const char* text) : text_(text), index_(op_names().size()) {
+  TORCH_INTERNAL_ASSERT(index_ < ForcedPaths::kMaxOps);
+  op_names().emplace_back(text);
 }
 
-bool is_gpu(c10::Device device) {
-  return device.is_cuda() || (device.is_cpu() && emulated_gpu != nullptr);
+ForcedPaths& forced_paths() {
+  thread_local ForcedPaths paths;
+  return paths;
 }
 
-bool is_capturing(c10::Device device) {
-  if (find_kernels(Path::GpuKernel, device) == nullptr) return false;
-  const KernelLaunch launch(Path::GpuKernel, device);
-  return launch.kernels().is_capturing(launch.stream());
+Path exchange_forced_path(Path path) { return std::exchange(forced_paths().for_all, path); }
+
+std::optional<Path> exchange_forced_path(const std::string& op, std::optional<Path> path) {
+  const auto name = std::ranges::find(op_names(), op);
+  TORCH_CHECK(name != op_names().end(), "cannot force a path for \"", op,
+              "\"; the ops that have paths are ", c10::Join(", ", op_names()));
+  return std::exchange(forced_paths().for_one.at(name - op_names().begin()), path);
 }
 
-void emulate_gpu(const KernelSet* kernels) {
-  emulated_gpu = kernels;
-  forget_first_uses();
+Path forced_path(const OpName& op) {
+  const ForcedPaths& paths = forced_paths();
+  return paths.for_one.at(op.index()).value_or(paths.for_all);
 }
 
-Path choose_path(const char* op, const at::Tensor& like, const Trial& trial, std::string obstacle) {
+bool is_forced_by_name(const OpName& op) {
+  return forced_paths().for_one.at(op.index()).has_value();
+}
+
+void record_path(const PathReport& report) {
+  for (PathRecording* each = recordings; each != nullptr; each = each->next)
+    each->reports.push_back(report);
+}
+
+Path choose_path(const OpName& op, const at::Tensor& like, const Families& families,
+                 std::string obstacle, c10::function_ref<Trial()> trial) {
+  const Path forced = forced_path(op);
   const c10::Device device = like.device();
-  const Path native = is_gpu(device) ? Path::GpuKernel : Path::CpuKernel;
-  const Path path = forced_path == Path::Auto ? native : forced_path;
-  const KernelSet* set = find_kernels(path, device);
-  if (path == Path::Composite) {
+  const Path path = forced == Path::Auto ? backend_of(device).kernel_path() : forced;
+  if (forced == Path::Composite) {
     obstacle = "forced";
-  } else if (set == nullptr) {
-    obstacle = c10::str("this build has no ", to_string(path), " kernel for tensors on ", device);
+  } else if (forced == Path::LibTorch) {
+    obstacle = "Hearth hands this op to none of LibTorch's";
+  } else if (std::string missing = missing_kernels(path, device, families); !missing.empty()) {
+    obstacle = std::move(missing);
   } else if (path == Path::GpuKernel && like.scalar_type() == c10::kDouble) {
     obstacle = "the gpu kernel does not take float64";
-  } else if (path == Path::GpuKernel && obstacle.empty()) {
-    obstacle = first_use_obstacle(op, like, trial, forced_path == path);
+  } else if (path == Path::GpuKernel && obstacle.empty() && holds_data(like)) {
+    obstacle = first_use_obstacle(op.text(), like, trial(), forced == path);
   }
-  if (set != nullptr && obstacle.empty()) {
-    last_report = {op, path, set->name};
-  } else {
-    TORCH_CHECK(forced_path == Path::Auto || forced_path == Path::Composite, op, ": the ",
-                to_string(path), " path was forced, but ", obstacle);
-    last_report = {op, Path::Composite, std::move(obstacle)};
+  if (obstacle.empty()) {
+    report_path({op.text(), path, kernels_name(path, device)});
+    return path;
   }
-  if (path_log != nullptr) path_log->push_back(last_report);
-  return last_report.path;
+  TORCH_CHECK(forced == Path::Auto || forced == Path::Composite, op.text(), ": the ",
+              to_string(forced), " path was forced, but ", obstacle);
+  report_path({op.text(), Path::Composite, std::move(obstacle)});
+  return Path::Composite;
 }
 
-bool hand_over(const char* op, const char* peer, const std::function<bool()>& can_take,
-               bool faster) {
-  const bool forced = forced_path == Path::LibTorch;
-  if (!forced && (forced_path != Path::Auto || !faster)) return false;
-  if (!can_take()) {
-    TORCH_CHECK(!forced, op, ": the libtorch path was forced, but ", peer,
-                " has no fused kernel for this call");
-    return false;
-  }
-  last_report = {op, Path::LibTorch, peer};
-  return true;
-}
-
-bool allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
-}
-
-bool cpu_has_matrix_units([[maybe_unused]] at::ScalarType dtype) {
-#ifdef __x86_64__
-  return dtype == at::kBFloat16 && __builtin_cpu_supports("amx-bf16");
-#else
-  return false;
-#endif
-}
-
-KernelLaunch::KernelLaunch(Path path, c10::Device device)
-    : guard_(device), kernels_(find_kernels(path, device)) {
-  TORCH_CHECK(kernels_ != nullptr, "no ", to_string(path), " kernel for tensors on ", device);
-  if (device.is_cuda()) stream_ = current_stream(device);
-}
-
-std::vector<std::string> cpu_kernel_isas() {
-  std::vector<std::string> names;
-  for (const KernelSet* set : runnable_cpu_kernels()) names.emplace_back(set->name);
-  return names;
-}
-
-std::string cpu_kernel_isa() { return cpu_kernels().load()->name; }
-
-void set_cpu_kernel_isa(const std::string& isa) {
-  for (const KernelSet* set : runnable_cpu_kernels()) {
-    if (isa == set->name) {
-      cpu_kernels() = set;
-      return;
-    }
-  }
-  TORCH_CHECK(false, "no CPU kernels for \"", isa, "\"; this processor runs ",
-              c10::Join(", ", cpu_kernel_isas()));
+bool hand_over(const OpName& op, const char* peer, bool can_take, bool faster) {
+  const Path forced = forced_path(op);
+  const bool wanted = forced == Path::LibTorch || (forced == Path::Auto && faster);
+  if (!wanted) return false;
+  TORCH_CHECK(can_take || forced != Path::LibTorch, op.text(),
+              ": the libtorch path was forced, but ", peer, " has no fused kernel for this call");
+  if (can_take) report_path({op.text(), Path::LibTorch, peer});
+  return can_take;
 }
 
 }  // namespace detail

@@ -6,6 +6,7 @@
 #include <ATen/ops/randn.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <map>
@@ -16,7 +17,7 @@
 namespace hearth::detail {
 namespace {
 
-using Key = std::tuple<std::string_view, c10::DeviceIndex, at::ScalarType, int>;
+using Key = std::tuple<std::string_view, c10::DeviceIndex, at::ScalarType, Variant>;
 
 std::mutex mutex;
 std::map<Key, std::string> verdicts;
@@ -46,8 +47,9 @@ std::string run_trial(const Trial& trial, const Tensor& like) {
     for (size_t i = 0; i < expected.size(); ++i) {
       const auto error = actual[i].cpu().sub(expected[i]).abs().max().item<double>();
       const auto size = expected[i].abs().max().item<double>();
-      if (error <= tolerance * std::max(size, 0.25))
-        continue;  // Sums that cancel keep their terms' error.
+      // A sum that cancels keeps the error of its terms, so a small result is allowed that much.
+      constexpr double kSizeOfATerm = 0.25;
+      if (error <= tolerance * std::max(size, kSizeOfATerm)) continue;
       return c10::str("its result ", i, " differs from the composite path's by ", error, " in ",
                       size);
     }

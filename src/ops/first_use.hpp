@@ -2,10 +2,25 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <hearth/ops/path.hpp>
 
-#include "ops/dispatch.hpp"
+#include <array>
+#include <functional>
 
 namespace hearth::detail {
+
+/// Up to four numbers that tell apart the compiled variants of an op's kernels for one type, such
+/// as a head size and whether there is dropout. Each variant is checked on its own.
+using Variant = std::array<int64_t, 4>;
+
+/// A tiny case that a GPU kernel must get right before it is trusted on a device.
+struct Trial {
+  Variant variant = {};
+  /// The outputs and gradients of the case on a path and a device, the same on every call. It must
+  /// not draw from the default generators.
+  std::function<std::vector<at::Tensor>(Path, c10::Device)> run;
+};
 
 /// Empty if the kernel may run, and otherwise why not. A failure is remembered, and warned of once.
 /// A trial cannot run inside a graph capture, so there an unchecked kernel runs only if `forced`.
@@ -23,6 +38,7 @@ class TrialData {
   /// Normal values times `scale`, of which `results` takes the gradient.
   at::Tensor input(at::IntArrayRef shape, double scale = 1);
   [[nodiscard]] at::Tensor integers(int64_t below, at::IntArrayRef shape) const;
+  [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] at::Tensor seed() const { return integers(int64_t{1} << 62, {1}); }
 
   /// The outputs, then the gradient of each input.

@@ -13,7 +13,7 @@ namespace hearth::detail {
 
 const kernels::KernelSet* built_gpu_kernels() { return &kernels::gpu::device::kernel_set(); }
 
-void* current_stream(c10::Device device) {
+void* current_native_stream(c10::Device device) {
   return [&](const auto& stream) {
     if constexpr (requires { stream.native_handle(); }) {
       return stream.native_handle();
@@ -31,7 +31,7 @@ void* current_stream(c10::Device device) {
 
 const kernels::KernelSet* built_gpu_kernels() { return nullptr; }
 
-void* current_stream(c10::Device /*device*/) { return nullptr; }
+void* current_native_stream(c10::Device /*device*/) { return nullptr; }
 
 #endif
 

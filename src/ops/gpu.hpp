@@ -11,6 +11,6 @@ namespace hearth::detail {
 const kernels::KernelSet* built_gpu_kernels();
 
 /// LibTorch's current stream on a GPU, as the vendor's handle.
-void* current_stream(c10::Device device);
+void* current_native_stream(c10::Device device);
 
 }  // namespace hearth::detail

@@ -4,8 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 #include <ATen/record_function.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <hearth/detail/huge_pages.hpp>
+#include <hearth/ops/detail/device_backend.hpp>
 
 #include <cmath>
 #include <limits>
@@ -91,8 +91,9 @@ Tensor read_on_host(const Tensor& tensor) {
 void record_stream(at::TensorList tensors) {
   RECORD_FUNCTION("hearth::record_stream", c10::ArrayRef<const c10::IValue>());
   for (const Tensor& tensor : tensors) {
-    if (!tensor.defined() || !tensor.is_cuda() || !holds_data(tensor)) continue;
-    tensor.record_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(tensor.device()));
+    if (!tensor.defined() || !holds_data(tensor)) continue;
+    const c10::Device device = tensor.device();
+    if (const auto stream = backend_of(device).stream(device)) tensor.record_stream(*stream);
   }
 }
 
@@ -116,14 +117,20 @@ Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
 Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype) {
   if (!given(tensor)) return {};
   if (tensor->scalar_type() == dtype && tensor->is_contiguous() &&
-      (!holds_data(*tensor) || reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16 == 0)) {
+      (!holds_data(*tensor) ||
+       reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % kPackBytes == 0)) {
     return *tensor;
   }
   return new_buffer(tensor->sym_sizes(), tensor->options().dtype(dtype)).copy_(*tensor);
 }
 
-OptionalTensor draw_seed(double p, const Tensor& like) {
-  if (p == 0) return std::nullopt;
+Tensor as_rows(const Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  return dense(tensor, tensor.scalar_type()).view({-1, tensor.size(-1)});
+}
+
+Tensor draw_seed(double p, const Tensor& like) {
+  if (p == 0) return {};
   return at::randint(std::numeric_limits<int64_t>::max(), {1}, like.options().dtype(at::kLong));
 }
 
@@ -151,10 +158,14 @@ Tensor dropout_factors(const Tensor& rows, const Tensor& columns, const Tensor& 
   return keeps.to(dtype).mul(rate.scale);
 }
 
+bool is_autocast_on(c10::Device device) {
+  return at::autocast::is_autocast_available(device.type()) &&
+         at::autocast::is_autocast_enabled(device.type());
+}
+
 Tensor to_autocast_type(const Tensor& tensor) {
-  if (!autocast_applies(tensor)) return tensor;
+  if (!autocast_applies(tensor) || !is_autocast_on(tensor.device())) return tensor;
   const at::DeviceType device = tensor.device().type();
-  if (!at::autocast::is_autocast_enabled(device)) return tensor;
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 

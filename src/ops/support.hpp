@@ -3,7 +3,6 @@
 
 #include <ATen/TracerMode.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <optional>
@@ -15,17 +14,15 @@ namespace hearth::detail {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-/// The registered op `name`, with the signature of `Function`.
-template <class Function>
-c10::TypedOperatorHandle<Function> find_op(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Function>();
-}
-
 inline bool given(const OptionalTensor& tensor) { return tensor.has_value() && tensor->defined(); }
 
 inline OptionalTensor if_defined(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
+
+inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+
+inline bool needs_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
 
 /// False for the stand-ins that shape inference and tracing pass.
 inline bool holds_data(const Tensor& tensor) {
@@ -84,6 +81,16 @@ class ArgumentCheck {
   at::ScalarType dtype_ = at::kFloat;
 };
 
+/// A GPU kernel moves this many bytes at a time, which it calls a pack.
+inline constexpr int64_t kPackBytes = 16;
+
+/// How many values a GPU kernel moves at a time in rows of `width`: a pack, if the rows end at
+/// multiples of that, and otherwise one.
+inline int64_t values_per_load(const Tensor& like, int64_t width) {
+  const int64_t pack = kPackBytes / like.element_size();
+  return width % pack == 0 ? pack : 1;
+}
+
 kernels::DType kernel_type(at::ScalarType dtype);
 
 /// An uninitialised buffer for a kernel to write. Large ones on the CPU ask for huge pages, which
@@ -93,6 +100,9 @@ Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options);
 /// `tensor` as a contiguous, 16-byte aligned array of `dtype`. What is not given stays undefined.
 Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype);
 
+/// [..., D] as a dense [rows, D]. What is undefined stays so.
+Tensor as_rows(const Tensor& tensor);
+
 inline const void* read_pointer(const Tensor& tensor) {
   return tensor.defined() ? tensor.const_data_ptr() : nullptr;
 }
@@ -101,8 +111,8 @@ inline void* write_pointer(const Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
 }
 
-/// A fresh seed from LibTorch's generator, on the device of `like`. None where `p` is zero.
-OptionalTensor draw_seed(double p, const Tensor& like);
+/// A fresh seed from LibTorch's generator, on the device of `like`. Undefined where `p` is zero.
+Tensor draw_seed(double p, const Tensor& like);
 
 kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p, const OptionalTensor& seed);
 
@@ -110,13 +120,7 @@ kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p, const Op
 Tensor dropout_factors(const Tensor& rows, const Tensor& columns, const Tensor& seed, double p,
                        at::ScalarType dtype);
 
-/// The keys under which a private op registers its kernel. On Meta it only allocates.
-inline constexpr c10::DispatchKey kKernelKeys[] = {c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
-                                                   c10::DispatchKey::Meta};
-
-/// The keys under which an op registers its autocast kernel.
-inline constexpr c10::DispatchKey kAutocastKeys[] = {
-    c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA, c10::DispatchKey::AutocastMPS};
+bool is_autocast_on(c10::Device device);
 
 /// Turns autocast off in a scope.
 class NoAutocast {
@@ -127,13 +131,5 @@ class NoAutocast {
 /// alone.
 Tensor to_autocast_type(const Tensor& tensor);
 Tensor to_float(const Tensor& tensor);
-
-inline OptionalTensor to_autocast_type(const OptionalTensor& tensor) {
-  return given(tensor) ? OptionalTensor(to_autocast_type(*tensor)) : std::nullopt;
-}
-
-inline OptionalTensor to_float(const OptionalTensor& tensor) {
-  return given(tensor) ? OptionalTensor(to_float(*tensor)) : std::nullopt;
-}
 
 }  // namespace hearth::detail

@@ -24,8 +24,7 @@ Measured measure(TrainStep& step, const std::function<at::Tensor()>& compute_los
   const HardwareManager& hardware = step.hardware();
   Measured measured;
   detail::rehearse(step, [&](uint64_t copies) {
-    auto* const outer = detail::exchange_path_log(&measured.paths);
-    const auto stop = c10::make_scope_exit([&] { detail::exchange_path_log(outer); });
+    const PathRecorder recorder;
     hardware.reset_peak_memory();
     try {
       for (int i = 0; i < 2; ++i) detail::short_window(step, compute_loss);
@@ -34,6 +33,7 @@ Measured measure(TrainStep& step, const std::function<at::Tensor()>& compute_los
       measured.out_of_memory = true;
     }
     measured.peak = hardware.memory_stats().peak - copies;
+    measured.paths = recorder.reports();
   });
   return measured;
 }

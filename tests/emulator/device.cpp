@@ -8,7 +8,6 @@
 #include <unordered_map>
 
 #include "emulator/traffic.hpp"
-#include "ops/dispatch.hpp"
 
 // The build defines HEARTH_EMULATED_CARDS as HEARTH_CARD(name) for each card.
 #define HEARTH_CARD(name)                \
@@ -84,14 +83,14 @@ const std::vector<const kernels::KernelSet*>& cards() {
 bool is_sanitized() { return kGuardBytes == 0; }
 
 ScopedCard::ScopedCard(const kernels::KernelSet& card, const Options& with)
-    : allocator_(c10::GetCPUAllocator()) {
+    : card_(card), allocator_(c10::GetCPUAllocator()) {
   c10::SetCPUAllocator(&GuardedAllocator::instance(), kTopPriority);
   options() = with;
-  detail::emulate_gpu(&card);
+  detail::install_backend(this);
 }
 
 ScopedCard::~ScopedCard() {
-  detail::emulate_gpu(nullptr);
+  detail::install_backend(nullptr);
   options() = {};
   c10::SetCPUAllocator(allocator_, kTopPriority);
 }

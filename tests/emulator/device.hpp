@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <hearth/ops/detail/device_backend.hpp>
 
 #include <vector>
 
@@ -17,14 +18,23 @@ bool is_sanitized();
 
 /// For a scope, the ops treat CPU tensors as being on this card. New tensors start as NaN, and are
 /// followed by guard bytes that are checked when they are freed.
-class ScopedCard {
+class ScopedCard final : detail::DeviceBackend {
  public:
   explicit ScopedCard(const kernels::KernelSet& card, const Options& with = {});
-  ~ScopedCard();
+  ~ScopedCard() override;
   ScopedCard(const ScopedCard&) = delete;
   ScopedCard& operator=(const ScopedCard&) = delete;
 
  private:
+  [[nodiscard]] bool accepts(c10::Device device) const override { return device.is_cpu(); }
+  [[nodiscard]] Path kernel_path() const override { return Path::GpuKernel; }
+  [[nodiscard]] const kernels::KernelSet* kernels() const override { return &card_; }
+  [[nodiscard]] bool is_capturing(c10::Device /*device*/) const override {
+    return card_.is_capturing(nullptr);
+  }
+  void synchronize(c10::Device /*device*/) const override {}
+
+  const kernels::KernelSet& card_;
   c10::Allocator* allocator_;
 };
 

@@ -266,7 +266,7 @@ TEST_P(OpTraffic, GateAndDualGemm) {
                           .pre = pre.data_ptr(),
                           .out = hidden.data_ptr()};
   record("dual GEMM", [&]() -> std::vector<Operand> {
-    ffn.dual_product(
+    kernel_set().dual_gemm->forward(
         {.gate = gate, .width = kWidth, .x = x.data_ptr(), .weight = weight.data_ptr()}, nullptr);
     return {{"pre", Access::Store, pre}, {"h", Access::Store, hidden}};
   });

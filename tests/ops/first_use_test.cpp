@@ -8,7 +8,11 @@
 
 #include <thread>
 
+#include "attention/params.hpp"
 #include "emulator/device.hpp"
+#include "ffn/params.hpp"
+#include "gat/params.hpp"
+#include "norm/params.hpp"
 #include "support/paths.hpp"
 
 namespace hearth::testing {
@@ -159,6 +163,9 @@ struct EditableCard {
     set.gat = &gat;
     set.attention = &attention;
     set.ffn = &ffn;
+    set.gat_scores = &gat_scores;
+    set.norm = &norm;
+    set.dual_gemm = &dual_gemm;
   }
   EditableCard(const EditableCard&) = delete;
   EditableCard& operator=(const EditableCard&) = delete;
@@ -167,6 +174,9 @@ struct EditableCard {
   kernels::gat::Kernels gat = *set.gat;
   kernels::attention::Kernels attention = *set.attention;
   kernels::ffn::Kernels ffn = *set.ffn;
+  kernels::gat_scores::Kernels gat_scores = *set.gat_scores;
+  kernels::norm::Kernels norm = *set.norm;
+  kernels::dual_gemm::Kernels dual_gemm = *set.dual_gemm;
 };
 
 /// Makes `kernel` run on a first argument that `Spoil`, a lambda without captures, has changed.
@@ -234,23 +244,22 @@ constexpr auto kUseRelu = [](auto& p) {
 
 const Fault kFaults[] = {
     {"ScoresForward", run_scores,
-     [](auto& c) { break_kernel(c.gat.scores_forward, kSwapVectors); }},
+     [](auto& c) { break_kernel(c.gat_scores.forward, kSwapVectors); }},
     {"ScoresBackward", run_scores,
-     [](auto& c) { break_kernel(c.gat.scores_backward, kSwapVectors); }},
+     [](auto& c) { break_kernel(c.gat_scores.backward, kSwapVectors); }},
     {"AttentionForward", run_attention,
      [](auto& c) { break_kernel(c.attention.forward, kHalveScale); }},
     {"AttentionBackward", run_attention,
      [](auto& c) { break_kernel(c.attention.backward, kHalveScale); }},
-    {"NormForward", run_norm, [](auto& c) { break_kernel(c.ffn.norm_forward, kDropEps); }},
-    {"NormBackward", run_norm, [](auto& c) { break_kernel(c.ffn.norm_backward, kDropEps); }},
-    {"FfnNorm", run_ffn<FFNGemm::Vendor>,
-     [](auto& c) { break_kernel(c.ffn.norm_backward, kDropEps); }},
+    {"NormForward", run_norm, [](auto& c) { break_kernel(c.norm.forward, kDropEps); }},
+    {"NormBackward", run_norm, [](auto& c) { break_kernel(c.norm.backward, kDropEps); }},
+    {"FfnNorm", run_ffn<FFNGemm::Vendor>, [](auto& c) { break_kernel(c.norm.backward, kDropEps); }},
     {"GateForward", run_ffn<FFNGemm::Vendor>,
      [](auto& c) { break_kernel(c.ffn.gate, kUseRelu<false>); }},
     {"GateBackward", run_ffn<FFNGemm::Vendor>,
      [](auto& c) { break_kernel(c.ffn.gate, kUseRelu<true>); }},
     {"DualProduct", run_ffn<FFNGemm::Dual>,
-     [](auto& c) { break_kernel(c.ffn.dual_product, kDropBias); }},
+     [](auto& c) { break_kernel(c.dual_gemm.forward, kDropBias); }},
 };
 
 class BrokenKernel : public FirstUse, public ::testing::WithParamInterface<Fault> {};
@@ -278,7 +287,7 @@ TEST_P(BrokenKernel, IsRejectedWhereTheGoodOnePasses) {
 
 TEST_F(FirstUse, TheDualProductIsGivenAlignedRows) {
   EditableCard checking;
-  break_kernel(checking.ffn.dual_product, [](const kernels::ffn::DualProduct& p) {
+  break_kernel(checking.dual_gemm.forward, [](const kernels::ffn::DualProduct& p) {
     for (const void* start : {p.x, p.weight}) EXPECT_EQ(reinterpret_cast<uintptr_t>(start) % 16, 0);
     EXPECT_EQ(p.width * sizeof(float) % 16, 0);
   });
@@ -296,8 +305,8 @@ TEST_F(FirstUse, TheDualProductIsGivenAlignedRows) {
 
 TEST_F(FirstUse, ItsLaunchesDoNotProveThatAnOpRan) {
   EditableCard idle;
-  idle.ffn.norm_forward = [](const kernels::ffn::Norm& p, void* stream) {
-    if (p.rows > 1) good_card().ffn->norm_forward(p, stream);
+  idle.norm.forward = [](const kernels::norm::Problem& p, void* stream) {
+    if (p.rows > 1) good_card().norm->forward(p, stream);
   };
   const emulator::ScopedCard card(idle.set);
   const LaunchWatch watch;

@@ -1,9 +1,11 @@
-// Which implementation of an op runs: forcing one, and asking which one ran.
+// Which implementation of an op runs: forcing one, and asking which ones ran.
 #pragma once
 
 #include <hearth/detail/export.hpp>
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,21 +33,70 @@ struct PathReport {
 HEARTH_API PathReport last_path();
 
 namespace detail {
+
+/// What the guards of one thread force. It needs no destructor, so a static guard may outlive it.
+struct ForcedPaths {
+  static constexpr size_t kMaxOps = 64;
+
+  Path for_all = Path::Auto;
+  std::array<std::optional<Path>, kMaxOps> for_one = {};
+};
+
+/// One of a thread's recorders, which form a list.
+struct PathRecording {
+  std::vector<PathReport> reports;
+  PathRecording* next = nullptr;
+};
+
+HEARTH_API ForcedPaths& forced_paths();
+
+/// Each returns what was forced before. The second throws unless `op` names an op.
 HEARTH_API Path exchange_forced_path(Path path);
-/// While `log` is not null, this thread's ops append their reports to it.
-HEARTH_API std::vector<PathReport>* exchange_path_log(std::vector<PathReport>* log);
+HEARTH_API std::optional<Path> exchange_forced_path(const std::string& op,
+                                                    std::optional<Path> path);
+
 }  // namespace detail
 
 /// Forces a path on the ops that this thread calls in a scope. An op that cannot take it throws.
 class PathGuard {
  public:
+  /// For every op.
   explicit PathGuard(Path path) : previous_(detail::exchange_forced_path(path)) {}
-  ~PathGuard() { detail::exchange_forced_path(previous_); }
+
+  /// For the op that reports itself as `op`, such as "gated_ffn". This comes before a path that is
+  /// forced for every op, so `Path::Auto` exempts `op` from that. Throws if there is no such op.
+  PathGuard(Path path, std::string op)
+      : previous_(detail::exchange_forced_path(op, path)), op_(std::move(op)) {}
+
+  ~PathGuard() {
+    if (op_.empty()) {
+      detail::exchange_forced_path(*previous_);
+    } else {
+      detail::exchange_forced_path(op_, previous_);
+    }
+  }
   PathGuard(const PathGuard&) = delete;
   PathGuard& operator=(const PathGuard&) = delete;
 
  private:
-  Path previous_;
+  std::optional<Path> previous_;
+  std::string op_;
+};
+
+/// Records the path of each op that this thread calls while it lives, such as those of one step.
+/// Several may live at once, and each sees every call. Destroy it on the thread that made it.
+class HEARTH_API PathRecorder {
+ public:
+  PathRecorder();
+  ~PathRecorder();
+  PathRecorder(const PathRecorder&) = delete;
+  PathRecorder& operator=(const PathRecorder&) = delete;
+
+  /// One for each forward call, in order. A call's backward takes the same path.
+  [[nodiscard]] const std::vector<PathReport>& reports() const { return recording_.reports; }
+
+ private:
+  detail::PathRecording recording_;
 };
 
 }  // namespace hearth

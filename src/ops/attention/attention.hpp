@@ -1,27 +1,74 @@
-// The parts of the attention op, shared between its files.
+// Attention as an op. skeleton/op.hpp says what each member is for.
 #pragma once
 
 #include <functional>
 
 #include "ops/attention/plan.hpp"
+#include "ops/skeleton/op.hpp"
 
 namespace hearth::detail {
 
-/// One call's arguments. The bias and the seed are undefined when absent.
+extern const OpName kSparseAttention;
+
+/// An empty [B, H, L, D], laid out as [B, L, H, D] if `like` is, so that merging the heads copies
+/// nothing.
+Tensor empty_heads_like(const Tensor& like, const at::TensorOptions& options);
+inline Tensor empty_heads_like(const Tensor& like) {
+  return empty_heads_like(like, like.options());
+}
+
 struct AttentionArguments {
-  Tensor q;
-  Tensor k;
-  Tensor v;
-  at::TensorList plan;
-  Tensor bias;
+  Tensor q = {};
+  Tensor k = {};
+  Tensor v = {};
+  std::vector<Tensor> plan = {};
+  Tensor bias = {};
   double scale = 1;
   double dropout_p = 0;
   Tensor seed = {};
+  Tensor bias_source = {};  ///< See `link_to_source`.
 
-  /// Throws unless the arguments fit each other, and a mask of [batch, heads, queries, keys].
+  struct Results {
+    Tensor out = {};
+    Tensor stats = {};  ///< The softmax's statistics, for each query and head.
+  };
+
+  static Signature<AttentionArguments> signature() {
+    return {.name = "attention",
+            .inputs = {{"q", &AttentionArguments::q, empty_heads_like},
+                       {"k", &AttentionArguments::k, empty_heads_like},
+                       {"v", &AttentionArguments::v, empty_heads_like},
+                       {"bias", &AttentionArguments::bias},
+                       {"bias_source", &AttentionArguments::bias_source},
+                       {"seed", &AttentionArguments::seed}},
+            .attributes = {{"plan", &AttentionArguments::plan},
+                           {"scale", &AttentionArguments::scale},
+                           {"dropout_p", &AttentionArguments::dropout_p}},
+            .results = {{"out", &Results::out, Gradient::Always, Saved::Yes},
+                        {"stats", &Results::stats, Gradient::None, Saved::Yes}}};
+  }
+
+  /// The plan's tensors by name.
+  [[nodiscard]] MaskPlan mask() const { return {{"sparse_attention", "q", q}, plan}; }
+
+  // In op.cpp.
+  void autocast();
+  void check() const;
+  /// As `check`, for a mask of [batch, heads, queries, keys] that is not planned yet.
   void check_against(c10::SymIntArrayRef mask_sizes) const;
-  /// The same, for the plan's mask.
-  [[nodiscard]] MaskPlan checked_plan() const;
+  [[nodiscard]] std::string obstacle() const;
+  [[nodiscard]] Results composite() const;
+  [[nodiscard]] AttentionArguments composite_backward(const Results& grad) const;
+  [[nodiscard]] AttentionArguments route_gradients(const Results& grad,
+                                                   UsualBackward<AttentionArguments> usual) const;
+  [[nodiscard]] TrialCall<AttentionArguments> trial() const;
+
+  // In launch.cpp.
+  [[nodiscard]] Results empty_results(const at::TensorOptions& options) const;
+  static Families families() { return {Family::attention}; }
+  void forward(const KernelLaunch& launch, const Results& results) const;
+  [[nodiscard]] AttentionArguments backward(const KernelLaunch& launch,
+                                            const Backward<AttentionArguments>& given) const;
 };
 
 /// `bias` with leading dimensions of 1 up to four.
@@ -51,19 +98,5 @@ bool libtorch_may_take(const Tensor& q);
 
 /// The result from a fused kernel of LibTorch's, or undefined if the call stays with Hearth.
 Tensor attention_in_libtorch(const AttentionArguments& arguments, const MaskSource& mask);
-
-/// `hearth::_attention_forward`: the output and the softmax's statistics.
-using AttentionForward = std::tuple<Tensor, Tensor>(const Tensor& q, const Tensor& k,
-                                                    const Tensor& v, at::TensorList plan,
-                                                    const OptionalTensor& bias, double scale,
-                                                    double dropout_p, const OptionalTensor& seed,
-                                                    int64_t path);
-
-/// `hearth::_attention_backward`: the gradients of q, k, v and the bias, which is empty unless
-/// asked for.
-using AttentionBackward = std::tuple<Tensor, Tensor, Tensor, Tensor>(
-    const Tensor& grad_out, const Tensor& out, const Tensor& stats, const Tensor& q,
-    const Tensor& k, const Tensor& v, at::TensorList plan, const OptionalTensor& bias, double scale,
-    double dropout_p, const OptionalTensor& seed, bool bias_grad, int64_t path);
 
 }  // namespace hearth::detail

@@ -38,7 +38,7 @@ class Chunks {
  public:
   /// This waits for the device once, to read the plan's lists.
   explicit Chunks(const AttentionArguments& arguments) : a_(arguments) {
-    const MaskPlan plan = a_.checked_plan();
+    const MaskPlan plan = a_.mask();
     batch_ = plan.batch().expect_int();
     heads_ = plan.heads().expect_int();
     tabulate(plan);

@@ -5,8 +5,7 @@
 
 #include "ops/attention/plan.hpp"
 #include "ops/attention/rule_tensor.hpp"
-#include "ops/first_use.hpp"
-#include "ops/gpu.hpp"
+#include "ops/dispatch.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -16,7 +15,7 @@ constexpr int64_t kPatternWords = 2 * kernels::attention::kBlock;
 kernels::planning::Program program_of(const MaskRule& rule, int64_t queries, int64_t keys,
                                       c10::Device device) {
   kernels::planning::Program program{rule.batch, rule.heads, queries, keys, 0, {}};
-  if (StreamMark::is_recording(device)) rule.note_capture();
+  if (is_capturing(device)) rule.note_capture();
   rule.append_to(program, device);
   return program;
 }
@@ -40,7 +39,7 @@ Rule trial_rule(int64_t keys) {
 
 /// Both ways of writing a mask, against the host's plan.
 Trial planner_trial() {
-  return {0, [](Path path, c10::Device device) -> std::vector<Tensor> {
+  return {{}, [](Path path, c10::Device device) -> std::vector<Tensor> {
             constexpr int64_t kQueries = 70;
             constexpr int64_t kKeys = 200;
             const Rule rule = trial_rule(kKeys);
@@ -59,8 +58,8 @@ Trial planner_trial() {
 }  // namespace
 
 const kernels::planning::Kernels* device_planner(c10::Device device) {
-  if (!is_gpu(device) || (device.is_cuda() && built_gpu_kernels() == nullptr)) return nullptr;
-  return KernelLaunch(Path::GpuKernel, device).kernels().planning;
+  if (!missing_kernels(Path::GpuKernel, device, {Family::planning}).empty()) return nullptr;
+  return KernelLaunch(Path::GpuKernel, device, {Family::planning}).kernels().planning;
 }
 
 bool runs_on_device(const MaskRule& rule, c10::Device device) {
@@ -91,7 +90,7 @@ bool fits_device_planner(const MaskRule& rule, int64_t queries, int64_t keys) {
 std::vector<Tensor> plan_on_device(const MaskRule& rule, int64_t queries, int64_t keys,
                                    c10::Device device) {
   const c10::InferenceMode usable_in_training(false);
-  const KernelLaunch launch(Path::GpuKernel, device);
+  const KernelLaunch launch(Path::GpuKernel, device, {Family::planning});
   const kernels::planning::Program program = program_of(rule, queries, keys, device);
   const auto ints = at::device(device).dtype(at::kInt);
   const auto longs = at::device(device).dtype(at::kLong);
@@ -125,7 +124,7 @@ std::vector<Tensor> plan_on_device(const MaskRule& rule, int64_t queries, int64_
 }
 
 Tensor array_on_device(const MaskRule& rule, int64_t queries, int64_t keys, c10::Device device) {
-  const KernelLaunch launch(Path::GpuKernel, device);
+  const KernelLaunch launch(Path::GpuKernel, device, {Family::planning});
   const int64_t rows = rule.same_for_all_queries ? 1 : queries;
   const Tensor keep =
       at::empty({rule.batch, rule.heads, rows,

@@ -28,10 +28,10 @@ inline bool comes_from_expand(const Tensor& bias) {
 
 /// An empty tensor whose gradient goes to what `bias` was expanded from. As a further input of an
 /// autograd function, it lets backward pass over the gradient of the expanded shape.
-inline OptionalTensor link_to_source(const OptionalTensor& bias) {
-  if (!given(bias) || !at::GradMode::is_enabled() || !comes_from_expand(*bias)) return std::nullopt;
-  Tensor link = at::empty({0}, bias->options());
-  torch::autograd::impl::set_gradient_edge(link, bias->grad_fn()->next_edge(0));
+inline Tensor link_to_source(const Tensor& bias) {
+  if (!at::GradMode::is_enabled() || !comes_from_expand(bias)) return {};
+  Tensor link = at::empty({0}, bias.options());
+  torch::autograd::impl::set_gradient_edge(link, bias.grad_fn()->next_edge(0));
   return link;
 }
 

@@ -1,12 +1,9 @@
-// The private attention ops below autograd: they allocate the results and run a kernel.
+// Attention's forward and backward, which give the kernels their views and scratch memory.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/searchsorted.h>
-#include <torch/library.h>
 
 #include "ops/attention/attention.hpp"
-#include "ops/cached.hpp"
-#include "ops/dispatch.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -48,8 +45,6 @@ class RowLayout {
   }
 
  private:
-  static constexpr int64_t kPackBytes = 16;
-
   [[nodiscard]] bool fits(const Tensor& t) const {
     if (t.stride(3) != 1 && t.size(3) != 1) return false;
     const View v = view_of(t);
@@ -73,24 +68,17 @@ Tensor kernel_bias(const AttentionArguments& a, Path path) {
   return bias.expand({a.q.size(0), a.q.size(1), a.q.size(2), a.k.size(2)});
 }
 
-/// [B, H, L, D], laid out as [B, L, H, D] where `like` is, so that merging the heads copies
-/// nothing.
-Tensor buffer_like(const Tensor& like) {
-  const c10::SymIntArrayRef s = like.sym_sizes();
-  if (like.sym_stride(1) >= like.sym_stride(2)) return new_buffer(s, like.options());
-  return new_buffer({s[0], s[2], s[1], s[3]}, like.options()).transpose_(1, 2);
-}
-
 /// The arguments as a kernel reads them, kept alive for as long as it does.
 class KernelCall {
  public:
-  KernelCall(const AttentionArguments& a, const MaskPlan& plan, Path path, bool backward)
-      : launch_(path, a.q.device()),
-        rows_(path, a.q),
+  KernelCall(const AttentionArguments& a, const MaskPlan& plan, const KernelLaunch& launch,
+             bool backward)
+      : launch_(launch),
+        rows_(launch.path(), a.q),
         q_(rows_.input(a.q)),
         k_(rows_.input(a.k)),
         v_(rows_.input(a.v)),
-        bias_(kernel_bias(a, path)) {
+        bias_(kernel_bias(a, launch.path())) {
     const at::ScalarType sums = accumulator_type(q_.scalar_type());
     problem_ = {.plan = plan.for_kernel(q_.size(2)),
                 .batch = q_.size(0),
@@ -111,7 +99,7 @@ class KernelCall {
                 .dropout = dropout_rate({"sparse_attention", "q", q_}, a.dropout_p, a.seed)};
     record_stream(a.plan);
     const int64_t longest = std::max({problem_.queries, problem_.keys, problem_.plan.entries});
-    TORCH_CHECK(path != Path::GpuKernel || longest <= kernels::attention::kMaxGpuLength,
+    TORCH_CHECK(launch.path() != Path::GpuKernel || longest <= kernels::attention::kMaxGpuLength,
                 "sparse_attention: the GPU kernel takes up to ", kernels::attention::kMaxGpuLength,
                 " queries, keys and blocks of a mask, but this call has ", longest);
     scratch_ = new_buffer({kernels().scratch_size(problem_, backward)}, q_.options().dtype(sums));
@@ -134,7 +122,7 @@ class KernelCall {
     return *launch_.kernels().attention;
   }
 
-  KernelLaunch launch_;
+  const KernelLaunch& launch_;
   RowLayout rows_;
   Tensor q_;
   Tensor k_;
@@ -201,97 +189,77 @@ bool is_empty(const AttentionArguments& a) { return a.q.numel() == 0 || a.k.nume
 /// too. Where that is much, it is worth one wait to leave those out.
 std::vector<Tensor> plan_for_bias_gradient(const AttentionArguments& a) {
   constexpr int64_t kMostBlocksUnasked = 16384;  // 256 MiB
-  if (!holds_data(a.q) || is_empty(a) || !is_gpu(a.q.device())) return a.plan.vec();
-  const MaskPlan plan = a.checked_plan();
+  if (!is_gpu(a.q.device())) return a.plan;
+  const MaskPlan plan = a.mask();
   const kernels::attention::Plan p = plan.for_kernel(a.q.size(2));
   const int64_t blocks = a.q.size(0) / p.batch * a.q.size(1) / p.heads * p.repeats * p.entries;
   const bool exact = plan.band(a.q.size(2)).has_value();
-  if (exact || blocks <= kMostBlocksUnasked || StreamMark::is_recording(a.q.device()))
-    return a.plan.vec();
+  if (exact || blocks <= kMostBlocksUnasked || is_capturing(a.q.device())) return a.plan;
   return plan.without_spare_entries();
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v,
-                                   at::TensorList plan_tensors, const OptionalTensor& bias,
-                                   double scale, double dropout_p, const OptionalTensor& seed,
-                                   int64_t path) {
-  const AttentionArguments a{
-      q, k, v, plan_tensors, bias.value_or(Tensor()), scale, dropout_p, seed.value_or(Tensor())};
-  const MaskPlan plan = a.checked_plan();
-  const Tensor out = buffer_like(q);
-  const Tensor stats = new_buffer({q.sym_size(0), q.sym_size(1), q.sym_size(2), 2},
-                                  q.options().dtype(accumulator_type(q.scalar_type())));
-  if (!holds_data(q)) return {out, stats};
-  if (is_empty(a)) return {out.zero_(), stats.zero_()};
-  const KernelCall call(a, plan, static_cast<Path>(path), /*backward=*/false);
-  const Tensor written = call.rows().output(out);
-  call.run(kernels::attention::Forward{view_of(written), write_pointer(stats)});
-  RowLayout::deliver(out, written);
-  return {out, stats};
-}
-
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
-    const Tensor& grad_out, const Tensor& out, const Tensor& stats, const Tensor& q,
-    const Tensor& k, const Tensor& v, at::TensorList plan_tensors, const OptionalTensor& bias,
-    double scale, double dropout_p, const OptionalTensor& seed, bool bias_grad, int64_t path) {
-  AttentionArguments a{
-      q, k, v, plan_tensors, bias.value_or(Tensor()), scale, dropout_p, seed.value_or(Tensor())};
-  const std::vector<Tensor> fitted = bias_grad ? plan_for_bias_gradient(a) : plan_tensors.vec();
-  a.plan = fitted;
-  const MaskPlan plan = a.checked_plan();
-  const ArgumentCheck check("sparse_attention's backward", "q", q);
-  for (const auto& [name, tensor] : {std::pair{"grad_out", grad_out}, {"out", out}}) {
-    check.same_type(name, tensor);
-    check.shape(name, tensor, q.sym_sizes(), "as in forward");
-  }
-  check.placed("stats", stats);
-  check.shape("stats", stats, {q.sym_size(0), q.sym_size(1), q.sym_size(2), 2}, "as in forward");
-  TORCH_CHECK(!bias_grad || given(bias), check.op(), ": there is no bias to differentiate");
-
-  const auto sums = q.options().dtype(accumulator_type(q.scalar_type()));
-  const std::array grads{buffer_like(q), buffer_like(k), buffer_like(v)};
-  const auto no_bias_grad = [&] {
-    return bias_grad ? a.bias.new_zeros_symint(a.bias.sym_sizes()) : q.new_zeros({0}, sums);
-  };
-  if (!holds_data(q)) return {grads[0], grads[1], grads[2], no_bias_grad()};
-  if (is_empty(a)) return {grads[0].zero_(), grads[1].zero_(), grads[2].zero_(), no_bias_grad()};
-
-  const kernels::attention::Plan p = plan.for_kernel(q.size(2));
-  const Tensor blocks = bias_grad ? q.new_zeros({q.size(0) / p.batch, q.size(1) / p.heads,
-                                                 p.repeats, p.entries, kBlock, kBlock},
-                                                sums)
-                                  : Tensor();
-  const KernelCall call(a, plan, static_cast<Path>(path), /*backward=*/true);
-  const RowLayout& rows = call.rows();
-  const std::array saved{rows.input(grad_out), rows.input(out),
-                         dense(stats, accumulator_type(q.scalar_type()))};
-  const std::array written{rows.output(grads[0]), rows.output(grads[1]), rows.output(grads[2])};
-  call.run(kernels::attention::Backward{
-      view_of(saved[0]), view_of(saved[1]), read_pointer(saved[2]), view_of(written[0]),
-      view_of(written[1]), view_of(written[2]), write_pointer(blocks)});
-  for (size_t i = 0; i < grads.size(); ++i) RowLayout::deliver(grads.at(i), written.at(i));
-  return {grads[0], grads[1], grads[2],
-          bias_grad ? bias_gradient(blocks, plan, a.bias) : no_bias_grad()};
-}
-
-static_assert(std::is_same_v<decltype(forward), AttentionForward>);
-static_assert(std::is_same_v<decltype(backward), AttentionBackward>);
-
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(hearth, m) {
-  m.def(
-      "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor[] plan, Tensor? bias, float scale, "
-      "float dropout_p, Tensor? seed, int path) -> (Tensor, Tensor)");
-  m.def(
-      "_attention_backward(Tensor grad_out, Tensor out, Tensor stats, Tensor q, Tensor k, Tensor "
-      "v, "
-      "Tensor[] plan, Tensor? bias, float scale, float dropout_p, Tensor? seed, bool bias_grad, "
-      "int path) -> (Tensor, Tensor, Tensor, Tensor)");
-  for (const c10::DispatchKey key : kKernelKeys) {
-    m.impl("_attention_forward", torch::dispatch(key, TORCH_FN(forward)));
-    m.impl("_attention_backward", torch::dispatch(key, TORCH_FN(backward)));
+Tensor empty_heads_like(const Tensor& like, const at::TensorOptions& options) {
+  if (like.sym_stride(1) >= like.sym_stride(2)) return new_buffer(like.sym_sizes(), options);
+  const std::array by_token{like.sym_size(0), like.sym_size(2), like.sym_size(1), like.sym_size(3)};
+  return new_buffer(by_token, options).transpose_(1, 2);
+}
+
+AttentionArguments::Results AttentionArguments::empty_results(
+    const at::TensorOptions& options) const {
+  constexpr int64_t kStatsPerRow = 2;
+  return {.out = empty_heads_like(q, options),
+          .stats = new_buffer({q.sym_size(0), q.sym_size(1), q.sym_size(2), kStatsPerRow},
+                              options.dtype(accumulator_type(q.scalar_type())))};
+}
+
+void AttentionArguments::forward(const KernelLaunch& launch, const Results& results) const {
+  if (is_empty(*this)) {
+    results.out.zero_();
+    results.stats.zero_();
+    return;
   }
+  const KernelCall call(*this, mask(), launch, /*backward=*/false);
+  const Tensor written = call.rows().output(results.out);
+  call.run(kernels::attention::Forward{view_of(written), write_pointer(results.stats)});
+  RowLayout::deliver(results.out, written);
+}
+
+AttentionArguments AttentionArguments::backward(const KernelLaunch& launch,
+                                                const Backward<AttentionArguments>& given) const {
+  if (is_empty(*this)) return {};
+  const bool wants_bias = given.wants(&AttentionArguments::bias);
+  AttentionArguments fitted = *this;
+  if (wants_bias) fitted.plan = plan_for_bias_gradient(*this);
+  const MaskPlan planned = fitted.mask();
+  const at::ScalarType accumulator = accumulator_type(q.scalar_type());
+
+  AttentionArguments grads{
+      .q = empty_heads_like(q), .k = empty_heads_like(k), .v = empty_heads_like(v)};
+  Tensor grad_scores;  // A block for each entry of the plan.
+  if (wants_bias) {
+    const kernels::attention::Plan p = planned.for_kernel(q.size(2));
+    grad_scores = q.new_zeros(
+        {q.size(0) / p.batch, q.size(1) / p.heads, p.repeats, p.entries, kBlock, kBlock},
+        accumulator);
+  }
+  const KernelCall call(fitted, planned, launch, /*backward=*/true);
+  const RowLayout& rows = call.rows();
+  const Tensor grad_out = rows.input(given.grad.out);
+  const Tensor out = rows.input(given.saved.out);
+  const Tensor stats = dense(given.saved.stats, accumulator);
+  const Tensor grad_q = rows.output(grads.q);
+  const Tensor grad_k = rows.output(grads.k);
+  const Tensor grad_v = rows.output(grads.v);
+  call.run(kernels::attention::Backward{view_of(grad_out), view_of(out), read_pointer(stats),
+                                        view_of(grad_q), view_of(grad_k), view_of(grad_v),
+                                        write_pointer(grad_scores)});
+  RowLayout::deliver(grads.q, grad_q);
+  RowLayout::deliver(grads.k, grad_k);
+  RowLayout::deliver(grads.v, grad_v);
+  if (wants_bias) grads.bias = bias_gradient(grad_scores, planned, bias);
+  return grads;
 }
 
 }  // namespace hearth::detail

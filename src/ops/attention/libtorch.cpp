@@ -11,7 +11,7 @@
 #include "ops/attention/attention.hpp"
 #include "ops/attention/route.hpp"
 #include "ops/autograd.hpp"
-#include "ops/first_use.hpp"
+#include "ops/cpu_kernels.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -27,12 +27,6 @@ Platform platform_of(const Tensor& q) {
 
 bool is_gpu_platform(Platform platform) {
   return platform == Platform::Cuda || platform == Platform::Rocm;
-}
-
-Path current_forced_path() {
-  const Path path = exchange_forced_path(Path::Auto);
-  exchange_forced_path(path);
-  return path;
 }
 
 /// What LibTorch's kernels need, and `_fused_sdp_choice` does not check.
@@ -260,7 +254,7 @@ bool is_trusted(Peer peer, MaskForm form, const Tensor& like) {
   std::string obstacle;
   {
     const c10::WarningUtils::WarningHandlerGuard guard(&catcher);
-    obstacle = first_use_obstacle(name_of(peer), like, {int{form == MaskForm::Window}, run}, false);
+    obstacle = first_use_obstacle(name_of(peer), like, {{form == MaskForm::Window}, run}, false);
   }
   if (catcher.warned && !obstacle.empty()) {
     TORCH_WARN("hearth::sparse_attention does not use LibTorch's ", name_of(peer), " for ",
@@ -346,7 +340,7 @@ Tensor call_with_second_order(Peer peer, const AttentionArguments& a, const Mask
 void emulate_platform(std::optional<Platform> platform) { emulated_platform = platform; }
 
 bool libtorch_may_take(const Tensor& q) {
-  const Path forced = current_forced_path();
+  const Path forced = forced_path(kSparseAttention);
   return forced == Path::LibTorch || (forced == Path::Auto && platform_of(q) != Platform::Cpu);
 }
 
@@ -356,7 +350,7 @@ Tensor attention_in_libtorch(const AttentionArguments& a, const MaskSource& mask
   if (suits_libtorch(a)) {
     part = trim(mask.band, a.q.size(2), a.k.size(2));
     AttentionFacts facts = gather_facts(a, mask, part, platform_of(a.q));
-    const bool forced = current_forced_path() == Path::LibTorch;
+    const bool forced = forced_path(kSparseAttention) == Path::LibTorch;
     const auto goes_to = [&](Peer peer) {
       return route.peer == peer && (route.preferred || forced);
     };
@@ -370,8 +364,8 @@ Tensor attention_in_libtorch(const AttentionArguments& a, const MaskSource& mask
   }
   // A plan may show a form that the rule does not, so only the op refuses a forced path.
   if (route.peer == Peer::None && mask.rule != nullptr) return {};
-  const auto can_take = [&] { return route.peer != Peer::None; };
-  if (!hand_over("sparse_attention", name_of(route.peer), can_take, route.preferred)) return {};
+  const bool can_take = route.peer != Peer::None;
+  if (!hand_over(kSparseAttention, name_of(route.peer), can_take, route.preferred)) return {};
   return call_with_second_order(route.peer, a, mask, part);
 }
 

@@ -131,7 +131,7 @@ std::vector<at::Tensor> AttentionMask::plan(int64_t q_len, int64_t k_len,
                                             c10::Device device) const {
   device = detail::with_index(device);
   return state_->plan_for({q_len, k_len, device, detail::device_planner(device)},
-                          detail::StreamMark::is_recording(device),
+                          detail::is_capturing(device),
                           [&] { return detail::plan_mask(*state_->rule, q_len, k_len, device); });
 }
 

@@ -38,14 +38,14 @@ std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t key
   device = with_index(device);
   if (is_gpu(device) && fits_device_planner(rule, queries, keys) && runs_on_device(rule, device))
     return plan_on_device(rule, queries, keys, device);
-  TORCH_CHECK(!StreamMark::is_recording(device),
+  TORCH_CHECK(!is_capturing(device),
               "AttentionMask: the host must plan this mask, which it cannot do during a graph "
               "capture; make the mask before the capture, and run a step with it");
   return plan_on_host(rule, queries, keys, device);
 }
 
 c10::Device with_index(c10::Device device) {
-  if (!device.is_cuda() || device.has_index()) return device;
+  if (!has_streams(device) || device.has_index()) return device;
   return at::empty({0}, at::device(device)).device();
 }
 

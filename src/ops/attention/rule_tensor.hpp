@@ -10,7 +10,7 @@ namespace hearth::detail {
 
 /// A host tensor on `device`. On a GPU the copy joins the current stream, and the host goes on.
 inline Tensor upload(const Tensor& host, c10::Device device) {
-  if (!device.is_cuda() || host.numel() == 0) return host.to(device);
+  if (!has_streams(device) || host.numel() == 0) return host.to(device);
   return host.pin_memory().to(device, host.scalar_type(), /*non_blocking=*/true);
 }
 

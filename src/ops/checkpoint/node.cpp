@@ -15,7 +15,6 @@
 #include <unordered_set>
 
 #include "ops/checkpoint/replay.hpp"
-#include "ops/dispatch.hpp"
 #include "ops/random_state.hpp"
 
 namespace hearth::detail {
@@ -181,7 +180,8 @@ class CheckpointBackward final : public Node {
 std::vector<c10::Device> devices_for(const Tensors& inputs) {
   std::vector<c10::Device> devices = devices_in_use();
   for (const at::Tensor& input : inputs) {
-    if (input.is_cuda() && std::ranges::find(devices, input.device()) == devices.end()) {
+    if (has_streams(input.device()) &&
+        std::ranges::find(devices, input.device()) == devices.end()) {
       devices.push_back(input.device());
     }
   }

@@ -23,8 +23,11 @@ std::unique_ptr<at::ObserverContext> note_writes(const at::RecordFunction& op) {
   };
   const std::string_view name = op.name();
   if (name == "aten::batch_norm" || name == "aten::instance_norm") {
-    note(3);  // Their schemas do not say that they write the running statistics.
-    note(4);
+    // Their schemas do not say that they write the running statistics.
+    constexpr size_t kRunningMean = 3;
+    constexpr size_t kRunningVariance = 4;
+    note(kRunningMean);
+    note(kRunningVariance);
   } else if (name.ends_with('_')) {
     note(0);
   }
@@ -36,8 +39,7 @@ std::unique_ptr<at::ObserverContext> note_writes(const at::RecordFunction& op) {
 Conditions::Conditions(const std::vector<c10::Device>& devices)
     : cache_casts(at::autocast::is_autocast_cache_enabled()),
       devices_(devices),
-      path_(exchange_forced_path(Path::Auto)) {
-  exchange_forced_path(path_);
+      paths_(forced_paths()) {
   for (const c10::Device device : devices) random_.push_back(state_of(default_generator(device)));
   for (const c10::DeviceType type : kAutocastDevices) {
     autocast_.emplace_back(at::autocast::is_autocast_enabled(type),
@@ -53,7 +55,7 @@ void Conditions::apply() const {
     at::autocast::set_autocast_dtype(kAutocastDevices.at(i), autocast_[i].second);
   }
   at::autocast::set_autocast_cache_enabled(cache_casts);
-  exchange_forced_path(path_);
+  forced_paths() = paths_;
 }
 
 WriteWatch::WriteWatch(std::vector<WeakStorage>& written)

@@ -5,11 +5,9 @@
 #include <hearth/ops/detail/recompute.hpp>
 #include <hearth/ops/path.hpp>
 
-#include <array>
-
 namespace hearth::detail {
 
-/// Random state, autocast and the forced path, as they stand on this thread.
+/// Random state, autocast and the forced paths, as they stand on this thread.
 class Conditions {
  public:
   explicit Conditions(const std::vector<c10::Device>& devices);
@@ -21,12 +19,10 @@ class Conditions {
   bool cache_casts;
 
  private:
-  static constexpr std::array kAutocastDevices{c10::kCPU, c10::kCUDA, c10::kMPS};
-
   std::vector<c10::Device> devices_;
   Tensors random_;
   std::vector<std::pair<bool, at::ScalarType>> autocast_;
-  Path path_;
+  ForcedPaths paths_;
 };
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;

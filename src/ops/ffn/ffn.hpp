@@ -1,43 +1,57 @@
-// The parts of the FFN op, shared between its files.
+// The gated FFN as an op. skeleton/op.hpp says what each member is for.
 #pragma once
 
-#include "ops/ffn/norm.hpp"
+#include "ops/skeleton/op.hpp"
 
 namespace hearth::detail {
 
-/// One call's arguments. The optional tensors are undefined when absent.
-struct FfnArguments {
-  Tensor x;
-  Tensor w_gate_up;
-  Tensor w_down;
-  Tensor norm_weight;
-  Tensor b_gate_up;
-  Tensor b_down;
+struct Ffn {
+  Tensor x = {};
+  Tensor w_gate_up = {};
+  Tensor w_down = {};
+  Tensor norm_weight = {};
+  Tensor b_gate_up = {};
+  Tensor b_down = {};
   bool residual = false;
-  int64_t activation = 0;
+  int64_t activation = 0;  ///< A `hearth::Activation`.
   double eps = 0;
+  bool saves_pre = false;  ///< If not, backward computes the pre-activations again.
+  bool dual = false;       ///< Whether the first product and the gate are one GPU kernel.
 
-  /// Throws unless the arguments fit each other.
+  struct Results {
+    Tensor out = {};
+    Tensor pre = {};  ///< The pre-activations, [tokens, 2 * hidden].
+  };
+
+  static Signature<Ffn> signature() {
+    return {
+        .name = "ffn",
+        .inputs = {{"x", &Ffn::x},
+                   {"w_gate_up", &Ffn::w_gate_up},
+                   {"w_down", &Ffn::w_down},
+                   {"norm_weight", &Ffn::norm_weight},
+                   {"b_gate_up", &Ffn::b_gate_up},
+                   {"b_down", &Ffn::b_down}},
+        .attributes = {{"residual", &Ffn::residual},
+                       {"activation", &Ffn::activation},
+                       {"eps", &Ffn::eps},
+                       {"saves_pre", &Ffn::saves_pre},
+                       {"dual", &Ffn::dual}},
+        .results = {{"out", &Results::out}, {"pre", &Results::pre, Gradient::None, Saved::Yes}}};
+  }
+
+  // In op.cpp.
+  void autocast();
   void check() const;
+  [[nodiscard]] std::string obstacle() const;
+  [[nodiscard]] Results composite() const;
+  [[nodiscard]] TrialCall<Ffn> trial() const;
+
+  // In launch.cpp.
+  [[nodiscard]] Results empty_results(const at::TensorOptions& options) const;
+  [[nodiscard]] Families families() const;
+  void forward(const KernelLaunch& launch, const Results& results) const;
+  [[nodiscard]] Ffn backward(const KernelLaunch& launch, const Backward<Ffn>& given) const;
 };
-
-/// `hearth::_ffn_forward`: the output, and the pre-activations [tokens, 2F], which are empty unless
-/// `save`.
-using FfnForward = std::tuple<Tensor, Tensor>(const Tensor& x, const Tensor& w_gate_up,
-                                              const Tensor& w_down,
-                                              const OptionalTensor& norm_weight,
-                                              const OptionalTensor& b_gate_up,
-                                              const OptionalTensor& b_down, bool residual,
-                                              int64_t activation, double eps, bool save, bool dual,
-                                              int64_t path);
-
-/// `hearth::_ffn_backward`: the gradients of the six tensors, each empty unless `wanted`. Without
-/// the pre-activations it makes them again.
-using FfnBackward = std::vector<Tensor>(const Tensor& grad_out, const OptionalTensor& pre,
-                                        const Tensor& x, const Tensor& w_gate_up,
-                                        const Tensor& w_down, const OptionalTensor& norm_weight,
-                                        const OptionalTensor& b_gate_up, bool residual,
-                                        int64_t activation, double eps, c10::List<bool> wanted,
-                                        int64_t path);
 
 }  // namespace hearth::detail

@@ -4,19 +4,24 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/sum.h>
+#include <hearth/ops/detail/device_backend.hpp>
 
 #include <bit>
 
-#include "ops/ffn/ffn.hpp"
+#include "ops/support.hpp"
 #include "platform/cpu/parallel.hpp"
 
 namespace hearth::detail {
 
+/// Whether all three weights fit a core's L2 cache, as float32 on the CPU.
 inline bool stays_in_cache(const Tensor& w_down) {
+  constexpr int64_t kMostValuesPerWeight = 1 << 17;
   return !is_gpu(w_down.device()) && w_down.scalar_type() == at::kFloat &&
-         w_down.numel() <= int64_t{1} << 17;
+         w_down.numel() <= kMostValuesPerWeight;
 }
 
+/// A run of tokens. A chunk is a run of tiles whose gradients of the parameters are summed
+/// together.
 struct Tile {
   int64_t first;
   int64_t rows;
@@ -24,6 +29,7 @@ struct Tile {
   int64_t chunk;
   bool starts_chunk;
 
+  /// This tile's rows of a matrix that has all tokens, and of a buffer from `Tiles::buffer`.
   [[nodiscard]] Tensor of_all(const Tensor& t) const { return t.narrow(0, first, rows); }
   [[nodiscard]] Tensor of_buffer(const Tensor& t) const {
     return t.defined() ? t.narrow(0, first_in_buffer, rows) : t;
@@ -38,16 +44,18 @@ struct Tile {
 /// sums and the chunks depend on the sizes alone, so both ways give the same bits.
 class Tiles {
  public:
-  /// A product that `packs` its operands needs larger tiles to pay for that.
-  Tiles(const Tensor& x, const Tensor& w_down, bool packs)
+  /// A GEMM that packs its operands needs larger tiles to repay that.
+  Tiles(const Tensor& x, const Tensor& w_down, bool gemm_packs)
       : options_(x.options()), tokens_(x.size(0)) {
-    int64_t rows = is_gpu(x.device()) ? tokens_ : 2048;
+    constexpr int64_t kMostRowsOnCpu = 2048;
+    constexpr int64_t kFloatsInCache = 1 << 18;
+    int64_t rows = is_gpu(x.device()) ? tokens_ : kMostRowsOnCpu;
     if (stays_in_cache(w_down)) {
-      const int64_t chunks =
-          std::max(std::clamp<int64_t>(tokens_ / 192, 1, 8), std::min<int64_t>(tokens_ / 1024, 64));
-      chunks_ = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(chunks)));
-      const int64_t row_floats = 2 * w_down.size(0) + 3 * w_down.size(1);
-      rows = std::clamp<int64_t>((1 << 18) / row_floats, packs ? 768 : 288, rows);
+      chunks_ = chunks_for(tokens_);
+      // A token has a row of n and of out, two of pre and one of h.
+      const int64_t floats_per_token = 2 * w_down.size(0) + 3 * w_down.size(1);
+      const int64_t least_rows = gemm_packs ? 768 : 288;
+      rows = std::clamp(kFloatsInCache / floats_per_token, least_rows, rows);
     }
     tiles_in_chunk_ = kernels::ceil_div(tokens_, chunks_ * rows);
     const int threads = kernels::cpu::thread_count();
@@ -92,6 +100,15 @@ class Tiles {
   }
 
  private:
+  /// A power of two, so that the usual thread counts divide it. Each chunk costs a copy of the
+  /// parameters' gradients, so only the first few may be short.
+  static int64_t chunks_for(int64_t tokens) {
+    const int64_t short_chunks = std::clamp<int64_t>(tokens / 192, 1, 8);
+    const int64_t long_chunks = std::min<int64_t>(tokens / 1024, 64);
+    const auto most = static_cast<uint64_t>(std::max(short_chunks, long_chunks));
+    return static_cast<int64_t>(std::bit_floor(most));
+  }
+
   [[nodiscard]] int64_t count() const { return chunks_ * tiles_in_chunk_; }
   [[nodiscard]] int64_t start(int64_t tile) const { return tile * tokens_ / count(); }
   [[nodiscard]] int64_t most_rows() const { return kernels::ceil_div(tokens_, count()); }

@@ -1,50 +1,63 @@
-// The parts of the GAT op, shared between its files.
+// GAT aggregation as an op. skeleton/op.hpp says what each member is for.
 #pragma once
 
-#include <tuple>
-
 #include "ops/gat/plan.hpp"
+#include "ops/skeleton/op.hpp"
 
 namespace hearth::detail {
 
-/// One call's arguments. Edge tensors and the seed are undefined when absent.
-struct GatArguments {
-  Tensor x;
-  Tensor score_src;
-  Tensor score_dst;
-  at::TensorList plan;
-  Tensor edge_score;
-  Tensor edge_weight;
+struct Gat {
+  Tensor x = {};
+  Tensor score_src = {};
+  Tensor score_dst = {};
+  Tensor edge_score = {};
+  Tensor edge_weight = {};
+  Tensor seed = {};
+  std::vector<Tensor> plan = {};
   double negative_slope = 0;
   double dropout_p = 0;
-  Tensor seed = {};
+  bool with_attention = false;
 
-  /// Throws unless the arguments fit each other.
-  [[nodiscard]] GraphPlan checked_plan() const;
+  struct Results {
+    Tensor out = {};
+    Tensor attention = {};
+    Tensor stats = {};  ///< The softmax's statistics, for each target and head.
+  };
+
+  static Signature<Gat> signature() {
+    return {.name = "gat",
+            .inputs = {{"x", &Gat::x},
+                       {"score_src", &Gat::score_src},
+                       {"score_dst", &Gat::score_dst},
+                       {"edge_score", &Gat::edge_score},
+                       {"edge_weight", &Gat::edge_weight},
+                       {"seed", &Gat::seed}},
+            .attributes = {{"plan", &Gat::plan},
+                           {"negative_slope", &Gat::negative_slope},
+                           {"dropout_p", &Gat::dropout_p},
+                           {"with_attention", &Gat::with_attention}},
+            .results = {{"out", &Results::out, Gradient::Always, Saved::Yes},
+                        {"attention", &Results::attention, Gradient::IfUsed, Saved::Yes},
+                        {"stats", &Results::stats, Gradient::None, Saved::Yes}}};
+  }
+
+  /// The plan's tensors by name.
+  [[nodiscard]] GraphPlan graph() const { return {{"gat_aggregate", "x", x}, plan}; }
+
+  // In op.cpp.
+  void autocast();
+  void check() const;
+  [[nodiscard]] std::string obstacle() const;
+  [[nodiscard]] TrialCall<Gat> trial() const;
+
+  // In composite.cpp.
+  [[nodiscard]] Results composite() const;
+
+  // In launch.cpp.
+  [[nodiscard]] Results empty_results(const at::TensorOptions& options) const;
+  static Families families() { return {Family::gat}; }
+  void forward(const KernelLaunch& launch, const Results& results) const;
+  [[nodiscard]] Gat backward(const KernelLaunch& launch, const Backward<Gat>& given) const;
 };
-
-/// The output and, if asked for, the attention weights, through differentiable ATen calls.
-std::tuple<Tensor, Tensor> gat_composite(const GatArguments& arguments, bool with_attention);
-
-/// For `x` [N, H, C] on a GPU and vectors [1, H, C]: each head's dot product with its vector, as
-/// [N, H] in the accumulator type. Where `att_dst` is undefined, so is the second result.
-std::tuple<Tensor, Tensor> head_scores(const Tensor& x, const Tensor& att_src,
-                                       const Tensor& att_dst);
-
-/// `hearth::_gat_forward`: the output, the attention weights (empty unless asked for) and the
-/// softmax's statistics.
-using GatForward = std::tuple<Tensor, Tensor, Tensor>(
-    const Tensor& x, const Tensor& score_src, const Tensor& score_dst, at::TensorList plan,
-    const OptionalTensor& edge_score, const OptionalTensor& edge_weight, double negative_slope,
-    double dropout_p, const OptionalTensor& seed, bool with_attention, int64_t path);
-
-/// `hearth::_gat_backward`: the gradients of x, both scores, edge_score and edge_weight. The last
-/// two are empty unless `edge_grads` asks for them.
-using GatBackward = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>(
-    const Tensor& grad_out, const OptionalTensor& grad_attention, const Tensor& out,
-    const Tensor& attention, const Tensor& stats, const Tensor& x, const Tensor& score_src,
-    const Tensor& score_dst, at::TensorList plan, const OptionalTensor& edge_score,
-    const OptionalTensor& edge_weight, double negative_slope, double dropout_p,
-    const OptionalTensor& seed, std::array<bool, 2> edge_grads, int64_t path);
 
 }  // namespace hearth::detail

@@ -1,3 +1,4 @@
+// The dense half of a GAT layer: the projection of its input, and the attention scores.
 #include <ATen/ops/add.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
@@ -6,15 +7,15 @@
 #include <hearth/ops/detail/gat_projection.hpp>
 
 #include "ops/autograd.hpp"
-#include "ops/dispatch.hpp"
-#include "ops/gat/gat.hpp"
+#include "ops/gat/scores.hpp"
 #include "ops/gat/sparse_product.hpp"
+#include "ops/product.hpp"
 #include "platform/cpu/parallel.hpp"
 
 namespace hearth::detail {
 namespace {
 
-using kernels::cpu::kProductColumns;
+const OpName kGatProjection("gat_projection");
 
 Tensor buffered_mm(const Tensor& a, const Tensor& b) {
   if (at::GradMode::is_enabled()) return a.mm(b);
@@ -22,109 +23,118 @@ Tensor buffered_mm(const Tensor& a, const Tensor& b) {
   return at::mm_out(out, a, b);
 }
 
-/// Both products of each tile of rows while it is in cache, for narrow float32 layers on the CPU.
-class TiledProducts {
+/// The features and the scores of each tile of nodes, made while the tile is in cache.
+class TiledProjection {
  public:
-  static bool suits(const Tensor& x, const Tensor& wide) {
-    constexpr int64_t kWeightsInCache = 256 * 256;
-    return x.is_cpu() && x.scalar_type() == at::kFloat && !at::GradMode::is_enabled() &&
-           !at::tracer::impl::is_dispatch_enabled() && x.size(0) >= 16 * kTileRows &&
-           wide.numel() <= kWeightsInCache && wide.size(0) % kProductColumns == 0 &&
-           wide.size(1) % kProductColumns == 0;
-  }
+  static constexpr int64_t kTileRows = 96;
 
-  explicit TiledProducts(const Tensor& x) : x_(dense(x, at::kFloat)) {}
+  explicit TiledProjection(const Tensor& x) : x_(dense(x, at::kFloat)) {}
 
-  [[nodiscard]] variable_list forward(const Tensor& wide, const Tensor& narrow) const {
-    const int64_t spare = -narrow.size(0) & (kProductColumns - 1);
-    const std::array weights{wide.t().contiguous(),
-                             at::constant_pad_nd(narrow.t(), {0, spare}).contiguous()};
-    const auto result = [&](const Tensor& w) {
-      return new_buffer({x_.size(0), w.size(1)}, x_.options());
-    };
-    const std::array outs{result(weights[0]), result(weights[1])};
-    for_each_tile([&](int64_t /*chunk*/, int64_t row, int64_t rows) {
-      for (int i = 0; i < 2; ++i) rows_times(x_, weights.at(i), outs.at(i), row, rows, false);
+  [[nodiscard]] variable_list forward(const Tensor& weight, const Tensor& score_weight) const {
+    const int64_t score_count = score_weight.size(0);
+    const int64_t padded_count = kernels::round_up(score_count, TiledProduct::kColumnMultiple);
+    const Tensor to_features = weight.t().contiguous();
+    const Tensor to_scores =
+        at::constant_pad_nd(score_weight.t(), {0, padded_count - score_count}).contiguous();
+    const Tensor features = new_buffer({x_.size(0), weight.size(0)}, x_.options());
+    const Tensor scores = new_buffer({x_.size(0), padded_count}, x_.options());
+    for_each_tile([&](int64_t /*chunk*/, const auto& tile_of) {
+      product_.multiply(tile_of(features), tile_of(x_), Matrix::of(to_features), Write::Replace);
+      product_.multiply(tile_of(scores), tile_of(x_), Matrix::of(to_scores), Write::Replace);
     });
-    return {outs[0], spare == 0 ? outs[1] : outs[1].narrow(1, 0, narrow.size(0)).clone()};
+    if (padded_count == score_count) return {features, scores};
+    return {features, scores.narrow(1, 0, score_count).clone()};
   }
 
-  [[nodiscard]] variable_list backward(const variable_list& grad_outputs, const Tensor& wide,
-                                       const Tensor& narrow, bool for_x) const {
-    const std::array grads{dense(grad_outputs[0], at::kFloat), dense(grad_outputs[1], at::kFloat)};
-    const std::array weights{wide.contiguous(), narrow.contiguous()};
-    const int64_t width = x_.size(1);
-    const Tensor grad_x = for_x ? new_buffer(x_.sym_sizes(), x_.options()) : Tensor();
-    const std::array sums{x_.new_zeros({chunks(), wide.size(0), width}),
-                          x_.new_zeros({chunks(), narrow.size(0), width})};
-    for_each_tile([&](int64_t chunk, int64_t row, int64_t rows) {
-      for (int i = 0; i < 2; ++i) {
-        if (for_x) rows_times(grads.at(i), weights.at(i), grad_x, row, rows, i > 0);
-        const int64_t outputs = grads.at(i).size(1);
-        multiply_({outputs, width, rows, at_row(grads.at(i), row), 1, outputs, at_row(x_, row),
-                   width, at_row(sums.at(i), chunk), width, true});
+  /// The gradients of `x`, if it is wanted, and of both weights.
+  [[nodiscard]] variable_list backward(const Tensor& grad_features, const Tensor& grad_scores,
+                                       const Tensor& weight, const Tensor& score_weight,
+                                       bool wants_x) const {
+    struct Side {
+      Tensor grad;
+      Tensor weight;
+      Tensor chunk_sums;  ///< The weight's gradient from each chunk, one below the other.
+      Write to_grad_x;
+    };
+    const auto side = [&](const Tensor& grad, const Tensor& w, Write to_grad_x) {
+      return Side{dense(grad, at::kFloat), w.contiguous(),
+                  x_.new_zeros({chunks() * w.size(0), w.size(1)}), to_grad_x};
+    };
+    const std::array sides{side(grad_features, weight, Write::Replace),
+                           side(grad_scores, score_weight, Write::Add)};
+    const Tensor grad_x = wants_x ? new_buffer(x_.sym_sizes(), x_.options()) : Tensor();
+    for_each_tile([&](int64_t chunk, const auto& tile_of) {
+      for (const Side& each : sides) {
+        const Matrix grad = tile_of(each.grad);
+        if (wants_x)
+          product_.multiply(tile_of(grad_x), grad, Matrix::of(each.weight), each.to_grad_x);
+        const Matrix sum =
+            Matrix::of(each.chunk_sums).slice_rows(chunk * grad.columns, grad.columns);
+        product_.multiply(sum, grad.transposed(), tile_of(x_), Write::Add);
       }
     });
-    return {grad_x, sums[0].sum(0), sums[1].sum(0)};
+    variable_list grads{grad_x};
+    for (const Side& each : sides)
+      grads.push_back(each.chunk_sums.unflatten(0, {chunks(), each.weight.size(0)}).sum(0));
+    return grads;
   }
 
  private:
-  static constexpr int64_t kTileRows = 96;
-
-  static float* at_row(const Tensor& t, int64_t row) {
-    return const_cast<float*>(t.const_data_ptr<float>()) + row * t.stride(0);
-  }
-
-  /// The weights' gradients are summed chunk by chunk, so the threads don't affect the result.
+  /// A task is a chunk of tiles, with its own sums of the weights' gradients. The chunks depend on
+  /// the sizes alone, so the number of threads does not change the result.
   [[nodiscard]] int64_t chunks() const {
-    return std::min<int64_t>(x_.size(0) / (2 * kTileRows), 128);
+    constexpr int64_t kLeastTilesPerChunk = 2;
+    constexpr int64_t kMostChunks = 128;
+    return std::clamp<int64_t>(x_.size(0) / (kLeastTilesPerChunk * kTileRows), 1, kMostChunks);
   }
 
+  /// Calls `body(chunk, tile_of)` for each tile, where `tile_of(matrix)` gives the tile's rows.
   template <class F>
   void for_each_tile(const F& body) const {
     const int64_t tiles = kernels::ceil_div(x_.size(0), kTileRows);
-    kernels::cpu::parallel_tasks(chunks(), [&](int64_t chunk, int) {
-      for (int64_t tile = chunk * tiles / chunks(); tile < (chunk + 1) * tiles / chunks(); ++tile) {
-        body(chunk, tile * kTileRows, std::min(kTileRows, x_.size(0) - tile * kTileRows));
+    const int64_t count = chunks();
+    kernels::cpu::parallel_tasks(count, [&](int64_t chunk, int /*thread*/) {
+      for (int64_t tile = chunk * tiles / count; tile < (chunk + 1) * tiles / count; ++tile) {
+        body(chunk, [tile](const Tensor& matrix) {
+          return Matrix::of(matrix).slice_rows(tile * kTileRows, kTileRows);
+        });
       }
     });
   }
 
-  void rows_times(const Tensor& a, const Tensor& b, const Tensor& c, int64_t row, int64_t rows,
-                  bool accumulate) const {
-    multiply_({rows, b.size(1), b.size(0), at_row(a, row), a.size(1), 1, at_row(b, 0), b.size(1),
-               at_row(c, row), b.size(1), accumulate});
-  }
-
   Tensor x_;
-  decltype(kernels::KernelSet::multiply) multiply_ =
-      KernelLaunch(Path::CpuKernel, at::kCPU).kernels().multiply;
+  TiledProduct product_ = TiledProduct::on_cpu();
 };
 
-/// Two products with one `x`. Left to autograd, each would make its own gradient of `x`, to be
-/// added up in a third pass.
-class TwoProducts : public torch::autograd::Function<TwoProducts> {
+/// The features and the scores, as two products with one `x`. Left to autograd, each would make its
+/// own gradient of `x`, to be added up in a third pass.
+class FeaturesAndScores : public torch::autograd::Function<FeaturesAndScores> {
  public:
-  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& wide,
-                               const Tensor& narrow) {
-    context->save_for_backward({x, wide, narrow});
-    if (TiledProducts::suits(x, wide)) return TiledProducts(x).forward(wide, narrow);
-    return {buffered_mm(x, wide.t()), buffered_mm(x, narrow.t())};
+  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
+                               const Tensor& score_weight, bool tiled) {
+    context->save_for_backward({x, weight, score_weight});
+    context->saved_data["tiled"] = tiled;
+    if (tiled) return TiledProjection(x).forward(weight, score_weight);
+    return {buffered_mm(x, weight.t()), buffered_mm(x, score_weight.t())};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
-    if (TiledProducts::suits(saved[0], saved[1])) {
-      return TiledProducts(saved[0]).backward(grads, saved[1], saved[2],
-                                              context->needs_input_grad(0));
+    const auto [x, weight, score_weight] = saved_tensors<3>(context);
+    const Tensor& grad_features = grads[0];
+    const Tensor& grad_scores = grads[1];
+    const bool wants_x = context->needs_input_grad(0);
+    variable_list result;
+    if (context->saved_data["tiled"].toBool() && !at::GradMode::is_enabled()) {
+      result =
+          TiledProjection(x).backward(grad_features, grad_scores, weight, score_weight, wants_x);
+    } else {
+      result = {
+          wants_x ? buffered_mm(grad_features, weight).addmm_(grad_scores, score_weight) : Tensor(),
+          context->needs_input_grad(1) ? grad_features.t().mm(x) : Tensor(),
+          context->needs_input_grad(2) ? grad_scores.t().mm(x) : Tensor()};
     }
-    variable_list result(3);
-    if (context->needs_input_grad(0)) {
-      result[0] = buffered_mm(grads[0], saved[1]).addmm_(grads[1], saved[2]);
-    }
-    if (context->needs_input_grad(1)) result[1] = grads[0].t().mm(saved[0]);
-    if (context->needs_input_grad(2)) result[2] = grads[1].t().mm(saved[0]);
+    result.emplace_back();  // For `tiled`.
     return result;
   }
 };
@@ -168,6 +178,19 @@ Tensor full_precision_linear(const Tensor& x, const Tensor& weight) {
                                     : sparse_product(to_float(x), columns);
 }
 
+/// Why the tiled product cannot project a dense `x`, or null. `rounded` says that autocast would
+/// round the weight.
+const char* projection_obstacle(const Tensor& x, const Tensor& weight, bool rounded) {
+  constexpr int64_t kMostWeightsInCache = 256 * 256;
+  if (is_gpu(x.device())) return "its kernel is for the CPU";
+  if (const char* obstacle = tiled_product_obstacle(x, weight)) return obstacle;
+  if (rounded) return "its kernel is for float32";
+  if (weight.numel() == 0 || !TiledProduct::takes_weight(weight) || x.size(1) != weight.size(1))
+    return "its kernel needs a multiple of 16 channels, in and out";
+  if (weight.numel() > kMostWeightsInCache) return "the weight is too large to stay in cache";
+  return nullptr;
+}
+
 /// `scores` holds one side's heads, or both sides'.
 GatProjection split_sides(const Tensor& features, const Tensor& scores, int64_t heads) {
   if (scores.size(1) == heads) return {features, scores, Tensor()};
@@ -194,7 +217,15 @@ Tensor gat_scores(const Tensor& x, const Tensor& weight, const Tensor& attention
 
 GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& att_src,
                           const Tensor& att_dst) {
+  constexpr int64_t kLeastTiledRows = 16 * TiledProjection::kTileRows;
   const int64_t heads = att_src.size(1);
+  const bool is_dense = x.layout() == at::kStrided;
+  const bool rounded = weight.scalar_type() != at::kDouble && is_autocast_on(weight.device());
+  // Scores come from the input or from its projection, whichever is less to read.
+  const bool scores_from_x = is_dense && x.size(1) <= 2 * weight.size(0);
+  const bool tiled =
+      is_dense && takes_tiled_product(kGatProjection, projection_obstacle(x, weight, rounded),
+                                      /*faster=*/scores_from_x && x.size(0) >= kLeastTiledRows);
   if (is_gpu(x.device())) {
     const Tensor features = project_linear(x, weight);
     auto [score_src, score_dst] =
@@ -202,14 +233,13 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
     return {features, std::move(score_src), std::move(score_dst)};
   }
   const Tensor attention = att_dst.defined() ? at::cat({att_src, att_dst}) : att_src;
-  const bool full_precision = weight.scalar_type() == accumulator_type(weight.scalar_type()) &&
-                              x.scalar_type() == weight.scalar_type() &&
-                              to_autocast_type(weight).scalar_type() == weight.scalar_type();
-  // Scores come from the input or from its projection, whichever is less to read.
-  if (x.layout() == at::kStrided && x.size(1) <= 2 * weight.size(0)) {
+  if (scores_from_x || tiled) {
+    const bool full_precision = !rounded && x.scalar_type() == weight.scalar_type() &&
+                                x.scalar_type() == accumulator_type(x.scalar_type());
     if (!full_precision)
       return split_sides(project_linear(x, weight), gat_scores(x, weight, attention), heads);
-    const variable_list both = TwoProducts::apply(x, weight, folded_weight(weight, attention));
+    const variable_list both =
+        FeaturesAndScores::apply(x, weight, folded_weight(weight, attention), tiled);
     return split_sides(both[0], both[1], heads);
   }
   const Tensor features = project_linear(x, weight);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/dispatch.hpp"
+#include "ops/support.hpp"
 
 namespace hearth::detail {
 

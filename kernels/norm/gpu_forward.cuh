@@ -1,25 +1,21 @@
-// The norm's forward and the gate on the GPU, for use around a vendor's GEMM. A lane group takes a
-// row of the norm, and a thread takes `N` columns of the gate. `N` is 16 bytes' worth, or 1.
+// RMSNorm's forward on the GPU. params.hpp has the mathematics. A group of lanes takes a row, and
+// each lane moves `N` values at a time: 16 bytes' worth, or 1 where the rows are not aligned.
 #pragma once
 
-#include "ffn/activation.hpp"
+#include "norm/params.hpp"
 #include "platform/gpu/gpu.cuh"
 
-namespace hearth::kernels::gpu::HEARTH_GPU::ffn {
+namespace hearth::kernels::gpu::HEARTH_GPU::norm {
 
-using namespace kernels::ffn;
+using namespace kernels::norm;
 
-struct ScalarMath {
-  HEARTH_DEVICE static float exp(float x) { return fast_exp(x); }
-};
-
-HEARTH_DEVICE float inverse_rms(float squares, const Norm& p) {
+HEARTH_DEVICE float inverse_rms(float squares, const Problem& p) {
   return 1 / __builtin_sqrtf(squares / static_cast<float>(p.width) + static_cast<float>(p.eps));
 }
 
 template <class T, int N>
 struct NormForward : FlatKernel {
-  Norm p;
+  Problem p;
   int group_width;
 
   /// The row that is normalised: the sum as it is stored, which backward reads.
@@ -54,32 +50,4 @@ struct NormForward : FlatKernel {
   }
 };
 
-template <class T, int N>
-struct ApplyGate : FlatKernel {
-  Gate p;
-
-  HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
-    const int64_t index = thread_in(block) * N;
-    const int64_t row = index / p.hidden;
-    if (row >= p.rows) return;
-    const int64_t at = index + row * p.hidden;
-    T* out = static_cast<T*>(p.out) + index;
-    Pack<float, N> gate = load_floats<N>(static_cast<const T*>(p.pre) + at);
-    Pack<float, N> up = load_floats<N>(static_cast<const T*>(p.pre) + at + p.hidden);
-    Pack<float, N> h = p.grad_pre != nullptr ? load_floats<N>(out) : Pack<float, N>{};
-    HEARTH_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const auto activated = activate<ScalarMath>(p.activation, gate[i]);
-      const float g = h[i];
-      h[i] = activated.value * up[i];
-      gate[i] = g * up[i] * activated.slope;
-      up[i] = g * activated.value;
-    }
-    store_floats(out, h);
-    if (p.grad_pre == nullptr) return;
-    store_floats(static_cast<T*>(p.grad_pre) + at, gate);
-    store_floats(static_cast<T*>(p.grad_pre) + at + p.hidden, up);
-  }
-};
-
-}  // namespace hearth::kernels::gpu::HEARTH_GPU::ffn
+}  // namespace hearth::kernels::gpu::HEARTH_GPU::norm

@@ -1,0 +1,24 @@
+// Float32 matrix products on the CPU, C = A B, for the shapes at which LibTorch's are slow.
+#pragma once
+
+#include "platform/cpu/product.hpp"
+
+namespace hearth::kernels::product {
+
+/// C += A B, where A is a list of entries (COO) in any order. B and C are dense and row-major.
+struct Sparse {
+  int64_t entries = 0;
+  const int64_t* entry_rows = nullptr;
+  const int64_t* entry_columns = nullptr;
+  const float* entry_values = nullptr;
+  int64_t columns = 0;  ///< Of B and C.
+  const float* b = nullptr;
+  float* c = nullptr;
+};
+
+struct Kernels {
+  void (*dense)(const cpu::Product<float>&);  ///< It runs on the calling thread.
+  void (*sparse)(const Sparse&);              ///< It uses all threads.
+};
+
+}  // namespace hearth::kernels::product
