@@ -36,8 +36,6 @@ class GpuMemory final : public DeviceMemory {
     at::accelerator::emptyCache();
   }
 
-  void synchronize() override { at::accelerator::synchronizeDevice(index_); }
-
  private:
   c10::DeviceIndex index_;
 };
@@ -58,7 +56,6 @@ class MpsMemory final : public DeviceMemory {
 
   void reset_peak() override { peak_ = 0; }
   void clear_cache() override { hooks_.emptyCache(); }
-  void synchronize() override { hooks_.deviceSynchronize(); }
 
  private:
   const at::MPSHooksInterface& hooks_ = at::detail::getMPSHooks();

@@ -168,8 +168,6 @@ class CpuMemory final : public DeviceMemory {
 #endif
   }
 
-  void synchronize() override {}
-
  private:
   BudgetAllocator& allocator_ = BudgetAllocator::instance();
 };

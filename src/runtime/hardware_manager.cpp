@@ -5,6 +5,7 @@
 #include <hearth/device/detail/utilization.hpp>
 #include <hearth/device/report.hpp>
 #include <hearth/ops/checkpoint.hpp>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/runtime/detail/gradients.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 #include <hearth/runtime/ranks.hpp>
@@ -143,7 +144,7 @@ HardwareManager::HardwareManager(const HardwareConfig& config) {
     settings_.warnings.push_back("threads could not change: " + settings_.threads.reason);
   }
   apply_switches(settings_);
-  if (device().is_cuda()) at::accelerator::setDeviceIndex(device().index());
+  if (detail::has_streams(device())) at::accelerator::setDeviceIndex(device().index());
 
   for (const std::string& warning : settings_.warnings) detail::log(LogLevel::Warning, warning);
   detail::log(LogLevel::Info, c10::str("using ", device(), " in ", to_string(precision()), " with ",
@@ -222,7 +223,7 @@ void HardwareManager::reset_peak_memory() const { lease_->memory->reset_peak(); 
 
 void HardwareManager::clear_cache() const { lease_->memory->clear_cache(); }
 
-void HardwareManager::synchronize() const { lease_->memory->synchronize(); }
+void HardwareManager::synchronize() const { detail::backend_of(device()).synchronize(device()); }
 
 std::optional<double> HardwareManager::utilization() const {
   for (const AcceleratorInfo& card : hardware_.accelerators) {

@@ -15,7 +15,6 @@ class DeviceMemory {
   virtual MemoryStats stats() = 0;
   virtual void reset_peak() = 0;
   virtual void clear_cache() = 0;
-  virtual void synchronize() = 0;
 };
 
 /// Wraps LibTorch's CPU allocator on the first call, for the rest of the process.

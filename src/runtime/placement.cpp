@@ -1,3 +1,4 @@
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/runtime/detail/placement.hpp>
 #include <torch/nn/module.h>
 
@@ -7,10 +8,11 @@ at::Tensor Placement::place_tensor(const at::Tensor& tensor) const {
   if (!tensor.defined()) return tensor;
   if (pin_only)
     return tensor.is_cpu() && tensor.layout() == at::kStrided ? tensor.pin_memory() : tensor;
-  const bool narrow = device.is_mps() && tensor.scalar_type() == at::kDouble;  // MPS has none.
+  const DeviceBackend& backend = backend_of(device);
+  const bool narrow = !backend.has_float64() && tensor.scalar_type() == at::kDouble;
   // A copy to a GPU is ordered on its stream. One from it must finish before the host reads.
   at::Tensor placed = (narrow ? tensor.to(at::kFloat) : tensor)
-                          .to(at::TensorOptions(device), /*non_blocking=*/device.is_cuda());
+                          .to(at::TensorOptions(device), /*non_blocking=*/backend.has_streams());
   if (!channels_last || placed.layout() != at::kStrided) return placed;
   if (placed.dim() == 4) return placed.contiguous(at::MemoryFormat::ChannelsLast);
   return placed.dim() == 5 ? placed.contiguous(at::MemoryFormat::ChannelsLast3d) : placed;

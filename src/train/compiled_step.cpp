@@ -1,5 +1,6 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/train/detail/side_stream.hpp>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
@@ -22,7 +23,7 @@ detail::GraphCapture& emulated_capture() {
 
 std::string obstacle_for(TrainStep& step) {
   const c10::Device device = step.hardware().device();
-  if (!device.is_cuda() && !emulated_capture()) {
+  if (!detail::has_streams(device) && !emulated_capture()) {
     return "only CUDA and ROCm devices have graphs, and a traced model trains no faster";
   }
   return step.obstacle_to_replay();
@@ -140,7 +141,7 @@ CompiledStep::CompiledStep(TrainStep& step, TensorFunction compute_loss)
   const std::string obstacle = obstacle_for(step);
   state_->report.reason = obstacle.empty() ? "the step is warming up" : obstacle;
   const c10::Device device = step.hardware().device();
-  if (device.is_cuda()) state_->side.emplace(device);
+  if (detail::has_streams(device)) state_->side.emplace(device);
 }
 
 CompiledStep::CompiledStep(CompiledStep&&) noexcept = default;

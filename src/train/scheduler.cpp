@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 #include <hearth/device/log.hpp>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/train/schedule.hpp>
 #include <torch/optim/optimizer.h>
 
@@ -52,7 +53,8 @@ Scheduler::Scheduler(torch::optim::Optimizer& optimizer, Schedule schedule)
   detail::DeviceOptimizer* fused = detail::as_device_optimizer(optimizer);
   const c10::Device device = fused != nullptr ? detail::device_of(optimizer) : c10::kCPU;
   steps_ = at::zeros({}, at::device(device).dtype(at::kLong));
-  factor_ = at::ones({}, at::device(device).dtype(device.is_mps() ? at::kFloat : at::kDouble));
+  const auto factor_type = detail::backend_of(device).has_float64() ? at::kDouble : at::kFloat;
+  factor_ = at::ones({}, at::device(device).dtype(factor_type));
   if (fused != nullptr) fused->follow(factor_);
   update();
 }

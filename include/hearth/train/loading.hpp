@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 #include <hearth/train/detail/read_ahead.hpp>
 #include <hearth/train/detail/side_stream.hpp>
@@ -41,7 +42,7 @@ class Prefetcher {
   Prefetcher(const HardwareManager& hardware, std::function<std::optional<Batch>()> source,
              size_t depth = 2)
       : hardware_(hardware), loaded_(pinning(hardware.device(), std::move(source), depth), depth) {
-    if (hardware.device().is_cuda()) side_.emplace(hardware.device());
+    if (detail::has_streams(hardware.device())) side_.emplace(hardware.device());
   }
 
   /// Empty at the end.
@@ -70,7 +71,7 @@ class Prefetcher {
 
   static Source pinning(c10::Device device, Source source, size_t depth) {
     TORCH_CHECK(depth >= 1, "Prefetcher: depth is 0; expected at least 1");
-    if (!device.is_cuda()) return source;
+    if (!detail::has_streams(device)) return source;
     return [device, source = std::move(source)] {
       const c10::DeviceGuard guard(device);  // Or pinning would start a context on device 0.
       std::optional<Batch> batch = source();
