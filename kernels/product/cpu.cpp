@@ -21,9 +21,8 @@ void add_sparse_columns(const product::Sparse p, int64_t first, int64_t count) {
 }
 
 void multiply_sparse(const product::Sparse& p) {
-  constexpr int64_t kFloatsPerLine = 16;
   constexpr int64_t kLeastLinesPerTask = 2;
-  const int64_t lines = ceil_div(p.columns, kFloatsPerLine);
+  const int64_t lines = ceil_div<int64_t>(p.columns, kFloatsPerLine);
   const int64_t lines_per_task = max(ceil_div<int64_t>(lines, thread_count()), kLeastLinesPerTask);
   const int64_t columns_per_task = lines_per_task * kFloatsPerLine;
   parallel_tasks(ceil_div(lines, lines_per_task), [&](int64_t task, int /*thread*/) {

@@ -17,7 +17,7 @@ inline Tensor empty_heads_like(const Tensor& like) {
   return empty_heads_like(like, like.options());
 }
 
-struct AttentionArguments {
+struct Attention {
   Tensor q = {};
   Tensor k = {};
   Tensor v = {};
@@ -33,17 +33,17 @@ struct AttentionArguments {
     Tensor stats = {};  ///< The softmax's statistics, for each query and head.
   };
 
-  static Signature<AttentionArguments> signature() {
+  static Signature<Attention> signature() {
     return {.name = "attention",
-            .inputs = {{"q", &AttentionArguments::q, empty_heads_like},
-                       {"k", &AttentionArguments::k, empty_heads_like},
-                       {"v", &AttentionArguments::v, empty_heads_like},
-                       {"bias", &AttentionArguments::bias},
-                       {"bias_source", &AttentionArguments::bias_source},
-                       {"seed", &AttentionArguments::seed}},
-            .attributes = {{"plan", &AttentionArguments::plan},
-                           {"scale", &AttentionArguments::scale},
-                           {"dropout_p", &AttentionArguments::dropout_p}},
+            .inputs = {{"q", &Attention::q, empty_heads_like},
+                       {"k", &Attention::k, empty_heads_like},
+                       {"v", &Attention::v, empty_heads_like},
+                       {"bias", &Attention::bias},
+                       {"bias_source", &Attention::bias_source},
+                       {"seed", &Attention::seed}},
+            .attributes = {{"plan", &Attention::plan},
+                           {"scale", &Attention::scale},
+                           {"dropout_p", &Attention::dropout_p}},
             .results = {{"out", &Results::out, Gradient::Always, Saved::Yes},
                         {"stats", &Results::stats, Gradient::None, Saved::Yes}}};
   }
@@ -58,17 +58,17 @@ struct AttentionArguments {
   void check_against(c10::SymIntArrayRef mask_sizes) const;
   [[nodiscard]] std::string obstacle() const;
   [[nodiscard]] Results composite() const;
-  [[nodiscard]] AttentionArguments composite_backward(const Results& grad) const;
-  [[nodiscard]] AttentionArguments route_gradients(const Results& grad,
-                                                   UsualBackward<AttentionArguments> usual) const;
-  [[nodiscard]] TrialCall<AttentionArguments> trial() const;
+  [[nodiscard]] Attention composite_backward(const Results& grad) const;
+  [[nodiscard]] Attention route_gradients(const Results& grad,
+                                          UsualBackward<Attention> usual) const;
+  [[nodiscard]] TrialCall<Attention> trial() const;
 
   // In launch.cpp.
   [[nodiscard]] Results empty_results(const at::TensorOptions& options) const;
   static Families families() { return {Family::attention}; }
   void forward(const KernelLaunch& launch, const Results& results) const;
-  [[nodiscard]] AttentionArguments backward(const KernelLaunch& launch,
-                                            const Backward<AttentionArguments>& given) const;
+  [[nodiscard]] Attention backward(const KernelLaunch& launch,
+                                   const Backward<Attention>& given) const;
 };
 
 /// `bias` with leading dimensions of 1 up to four.
@@ -79,10 +79,10 @@ inline Tensor four_dimensional(Tensor bias) {
 
 /// Through ATen calls, a block of queries at a time. Backward does each block again, so neither
 /// direction holds more than one block's scores.
-Tensor attention_composite(const AttentionArguments& arguments);
+Tensor attention_composite(const Attention& arguments);
 
 /// The gradients of q, k, v and the bias through the composite path, differentiable in grad mode.
-std::vector<Tensor> attention_composite_gradients(const AttentionArguments& arguments,
+std::vector<Tensor> attention_composite_gradients(const Attention& arguments,
                                                   const Tensor& grad_out);
 
 /// A mask as the hand-over to LibTorch sees it.
@@ -97,6 +97,6 @@ struct MaskSource {
 bool libtorch_may_take(const Tensor& q);
 
 /// The result from a fused kernel of LibTorch's, or undefined if the call stays with Hearth.
-Tensor attention_in_libtorch(const AttentionArguments& arguments, const MaskSource& mask);
+Tensor attention_in_libtorch(const Attention& arguments, const MaskSource& mask);
 
 }  // namespace hearth::detail

@@ -37,7 +37,7 @@ struct Chunk {
 class Chunks {
  public:
   /// This waits for the device once, to read the plan's lists.
-  explicit Chunks(const AttentionArguments& arguments) : a_(arguments) {
+  explicit Chunks(const Attention& arguments) : a_(arguments) {
     const MaskPlan plan = a_.mask();
     batch_ = plan.batch().expect_int();
     heads_ = plan.heads().expect_int();
@@ -194,7 +194,7 @@ class Chunks {
     tables_ = upload(at::tensor(tables, at::kLong), a_.q.device());
   }
 
-  const AttentionArguments& a_;
+  const Attention& a_;
   int64_t batch_;
   int64_t heads_;
   std::vector<Place> places_;
@@ -206,13 +206,13 @@ class Chunks {
 
 }  // namespace
 
-Tensor attention_composite(const AttentionArguments& a) {
+Tensor attention_composite(const Attention& a) {
   const NoAutocast no_autocast;
   record_stream(a.plan);  // Backward runs on this stream too.
   return Chunks(a).attend_all({a.q, a.k, a.v, four_dimensional(a.bias)});
 }
 
-variable_list attention_composite_gradients(const AttentionArguments& a, const Tensor& grad_out) {
+variable_list attention_composite_gradients(const Attention& a, const Tensor& grad_out) {
   const NoAutocast no_autocast;
   const Chunks chunks(a);
   if (at::GradMode::is_enabled()) {

@@ -59,7 +59,7 @@ class RowLayout {
 };
 
 /// A view of the bias as [B, H, Lq, Lk]. A GPU needs one for an unusual scale.
-Tensor kernel_bias(const AttentionArguments& a, Path path) {
+Tensor kernel_bias(const Attention& a, Path path) {
   Tensor bias = a.bias;
   if (!bias.defined() && path == Path::GpuKernel &&
       !(a.scale >= kernels::attention::kLeastGpuScale))
@@ -71,8 +71,7 @@ Tensor kernel_bias(const AttentionArguments& a, Path path) {
 /// The arguments as a kernel reads them, kept alive for as long as it does.
 class KernelCall {
  public:
-  KernelCall(const AttentionArguments& a, const MaskPlan& plan, const KernelLaunch& launch,
-             bool backward)
+  KernelCall(const Attention& a, const MaskPlan& plan, const KernelLaunch& launch, bool backward)
       : launch_(launch),
         rows_(launch.path(), a.q),
         q_(rows_.input(a.q)),
@@ -183,11 +182,11 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
       .view(bias.sizes());
 }
 
-bool is_empty(const AttentionArguments& a) { return a.q.numel() == 0 || a.k.numel() == 0; }
+bool is_empty(const Attention& a) { return a.q.numel() == 0 || a.k.numel() == 0; }
 
 /// A bias's gradient takes a block of floats for each head and each entry of the plan, spare ones
 /// too. Where that is much, it is worth one wait to leave those out.
-std::vector<Tensor> plan_for_bias_gradient(const AttentionArguments& a) {
+std::vector<Tensor> plan_for_bias_gradient(const Attention& a) {
   constexpr int64_t kMostBlocksUnasked = 16384;  // 256 MiB
   if (!is_gpu(a.q.device())) return a.plan;
   const MaskPlan plan = a.mask();
@@ -206,15 +205,14 @@ Tensor empty_heads_like(const Tensor& like, const at::TensorOptions& options) {
   return new_buffer(by_token, options).transpose_(1, 2);
 }
 
-AttentionArguments::Results AttentionArguments::empty_results(
-    const at::TensorOptions& options) const {
-  constexpr int64_t kStatsPerRow = 2;
-  return {.out = empty_heads_like(q, options),
-          .stats = new_buffer({q.sym_size(0), q.sym_size(1), q.sym_size(2), kStatsPerRow},
-                              options.dtype(accumulator_type(q.scalar_type())))};
+Attention::Results Attention::empty_results(const at::TensorOptions& options) const {
+  return {
+      .out = empty_heads_like(q, options),
+      .stats = new_buffer({q.sym_size(0), q.sym_size(1), q.sym_size(2), kernels::attention::kStats},
+                          options.dtype(accumulator_type(q.scalar_type())))};
 }
 
-void AttentionArguments::forward(const KernelLaunch& launch, const Results& results) const {
+void Attention::forward(const KernelLaunch& launch, const Results& results) const {
   if (is_empty(*this)) {
     results.out.zero_();
     results.stats.zero_();
@@ -226,17 +224,15 @@ void AttentionArguments::forward(const KernelLaunch& launch, const Results& resu
   RowLayout::deliver(results.out, written);
 }
 
-AttentionArguments AttentionArguments::backward(const KernelLaunch& launch,
-                                                const Backward<AttentionArguments>& given) const {
+Attention Attention::backward(const KernelLaunch& launch, const Backward<Attention>& given) const {
   if (is_empty(*this)) return {};
-  const bool wants_bias = given.wants(&AttentionArguments::bias);
-  AttentionArguments fitted = *this;
+  const bool wants_bias = given.wants(&Attention::bias);
+  Attention fitted = *this;
   if (wants_bias) fitted.plan = plan_for_bias_gradient(*this);
   const MaskPlan planned = fitted.mask();
   const at::ScalarType accumulator = accumulator_type(q.scalar_type());
 
-  AttentionArguments grads{
-      .q = empty_heads_like(q), .k = empty_heads_like(k), .v = empty_heads_like(v)};
+  Attention grads{.q = empty_heads_like(q), .k = empty_heads_like(k), .v = empty_heads_like(v)};
   Tensor grad_scores;  // A block for each entry of the plan.
   if (wants_bias) {
     const kernels::attention::Plan p = planned.for_kernel(q.size(2));

@@ -30,7 +30,7 @@ bool is_gpu_platform(Platform platform) {
 }
 
 /// What LibTorch's kernels need, and `_fused_sdp_choice` does not check.
-bool suits_libtorch(const AttentionArguments& a) {
+bool suits_libtorch(const Attention& a) {
   constexpr int64_t kMaxGridSide = 65535;
   constexpr uintptr_t kLoadBytes = 16;
   if (!holds_data(a.q) || (!a.q.is_cpu() && !a.q.is_cuda())) return false;
@@ -83,7 +83,7 @@ Tensor rows_in(const Tensor& t, Span rows) {
   return rows.size() == t.size(2) ? t : t.narrow(2, rows.first, rows.size());
 }
 
-AttentionArguments trimmed(AttentionArguments a, const Trimmed& part) {
+Attention trimmed(Attention a, const Trimmed& part) {
   a.q = rows_in(a.q, part.queries);
   a.k = rows_in(a.k, part.keys);
   a.v = rows_in(a.v, part.keys);
@@ -96,10 +96,10 @@ struct WarningCatcher : c10::WarningHandler {
   bool warned = false;
 };
 
-bool is_grouped(const AttentionArguments& a) { return a.q.size(1) != a.k.size(1); }
+bool is_grouped(const Attention& a) { return a.q.size(1) != a.k.size(1); }
 
 /// Where the user has turned off the math back end, LibTorch warns and throws if no other fits.
-at::SDPBackend ask_sdpa(const AttentionArguments& a, const OptionalTensor& keep, bool causal) {
+at::SDPBackend ask_sdpa(const Attention& a, const OptionalTensor& keep, bool causal) {
   const auto ask = [&] {
     return static_cast<at::SDPBackend>(
         at::_fused_sdp_choice(a.q, a.k, a.v, keep, a.dropout_p, causal, a.scale, is_grouped(a)));
@@ -114,7 +114,7 @@ at::SDPBackend ask_sdpa(const AttentionArguments& a, const OptionalTensor& keep,
   }
 }
 
-Fused sdpa_choice(const AttentionArguments& a, const OptionalTensor& keep, bool causal) {
+Fused sdpa_choice(const Attention& a, const OptionalTensor& keep, bool causal) {
   switch (ask_sdpa(a, keep, causal)) {
     case at::SDPBackend::flash_attention: return Fused::Flash;
     case at::SDPBackend::efficient_attention: return Fused::Efficient;
@@ -125,7 +125,7 @@ Fused sdpa_choice(const AttentionArguments& a, const OptionalTensor& keep, bool 
 
 /// LibTorch tells only its first choice. Where that is cuDNN, the card has what the flash kernel
 /// needs, and `is_trusted` finds out whether the build has that kernel.
-Fused direct_choice(const AttentionArguments& a, Fused first_choice) {
+Fused direct_choice(const Attention& a, Fused first_choice) {
   constexpr int64_t kFlashWidthStep = 8;
   constexpr int64_t kWidestFlashOnAllCards = 192;
   if (first_choice == Fused::Efficient) return is_grouped(a) ? Fused::None : Fused::Efficient;
@@ -137,7 +137,7 @@ Fused direct_choice(const AttentionArguments& a, Fused first_choice) {
 
 /// SDPA keeps an additive copy of the array for backward, in each layer. A bias becomes part of it,
 /// if it is constant and of q's type.
-bool array_fits(const MaskRule& rule, const AttentionArguments& a) {
+bool array_fits(const MaskRule& rule, const Attention& a) {
   constexpr double kAlwaysAllowed = 1 << 24;
   std::array sizes{rule.batch, rule.heads, rule.same_for_all_queries ? 1 : a.q.size(2)};
   if (const Tensor bias = four_dimensional(a.bias); bias.defined()) {
@@ -150,9 +150,9 @@ bool array_fits(const MaskRule& rule, const AttentionArguments& a) {
                              static_cast<double>(std::max(2 * a.q.numel(), rule.array_entries)));
 }
 
-AttentionFacts gather_facts(const AttentionArguments& a, const MaskSource& mask,
-                            const Trimmed& part, Platform platform) {
-  const AttentionArguments inner = trimmed(a, part);
+AttentionFacts gather_facts(const Attention& a, const MaskSource& mask, const Trimmed& part,
+                            Platform platform) {
+  const Attention inner = trimmed(a, part);
   AttentionFacts f{.platform = platform,
                    .form = part.form,
                    .queries = part.queries.size(),
@@ -182,7 +182,7 @@ AttentionFacts gather_facts(const AttentionArguments& a, const MaskSource& mask,
 }
 
 /// For a call that `trim` would leave as it is.
-Tensor call_on_band(Peer peer, const AttentionArguments& a, const Trimmed& part) {
+Tensor call_on_band(Peer peer, const Attention& a, const Trimmed& part) {
   if (peer == Peer::Sdpa) {
     return at::scaled_dot_product_attention(a.q, a.k, a.v, std::nullopt, a.dropout_p,
                                             part.form == MaskForm::CausalTopLeft, a.scale,
@@ -210,7 +210,7 @@ Tensor call_on_band(Peer peer, const AttentionArguments& a, const Trimmed& part)
       .transpose(1, 2);
 }
 
-Tensor call_with_array(const AttentionArguments& a, const MaskRule& rule) {
+Tensor call_with_array(const Attention& a, const MaskRule& rule) {
   Tensor array = array_on_device(rule, a.q.size(2), a.k.size(2), a.q.device());
   constexpr double kHidden = -std::numeric_limits<double>::infinity();
   if (a.bias.defined()) array = at::where(array, a.bias, kHidden).contiguous();
@@ -238,12 +238,12 @@ bool is_trusted(Peer peer, MaskForm form, const Tensor& like) {
                                                : window_rule({}, 0, Alignment::BottomRight);
     const std::vector<Tensor> plan = plan_on_host(*rule, kQueries, kKeys, at::kCPU);
     TrialData data(path, device, like.scalar_type());
-    const AttentionArguments a{data.input({1, 2, kQueries, kWidth}),
-                               data.input({1, 2, kKeys, kWidth}),
-                               data.input({1, 2, kKeys, kWidth}),
-                               plan,
-                               Tensor(),
-                               0.25};
+    const Attention a{data.input({1, 2, kQueries, kWidth}),
+                      data.input({1, 2, kKeys, kWidth}),
+                      data.input({1, 2, kKeys, kWidth}),
+                      plan,
+                      Tensor(),
+                      0.25};
     return data.results(
         {path == Path::Composite
              ? attention_composite(a)
@@ -311,19 +311,18 @@ class SecondOrder : public torch::autograd::Function<SecondOrder> {
   }
 };
 
-Tensor call_peer(Peer peer, const AttentionArguments& a, const MaskSource& mask,
-                 const Trimmed& part) {
+Tensor call_peer(Peer peer, const Attention& a, const MaskSource& mask, const Trimmed& part) {
   if (peer == Peer::SdpaWithArray) return call_with_array(a, *mask.rule);
   Tensor out = call_on_band(peer, trimmed(a, part), part);
   if (part.queries.size() == a.q.size(2)) return out;
   return at::constant_pad_nd(out, {0, 0, part.queries.first, a.q.size(2) - 1 - part.queries.last});
 }
 
-Tensor call_with_second_order(Peer peer, const AttentionArguments& a, const MaskSource& mask,
+Tensor call_with_second_order(Peer peer, const Attention& a, const MaskSource& mask,
                               const Trimmed& part) {
   if (!at::GradMode::is_enabled() || !(needs_grad(a.q) || needs_grad(a.k) || needs_grad(a.v)))
     return call_peer(peer, a, mask, part);
-  AttentionArguments gated = a;
+  Attention gated = a;
   for (Tensor* t : {&gated.q, &gated.k, &gated.v}) {
     if (needs_grad(*t)) *t = FirstOrderOnly::apply(*t);
   }
@@ -344,7 +343,7 @@ bool libtorch_may_take(const Tensor& q) {
   return forced == Path::LibTorch || (forced == Path::Auto && platform_of(q) != Platform::Cpu);
 }
 
-Tensor attention_in_libtorch(const AttentionArguments& a, const MaskSource& mask) {
+Tensor attention_in_libtorch(const Attention& a, const MaskSource& mask) {
   AttentionRoute route;
   Trimmed part{};
   if (suits_libtorch(a)) {

@@ -9,7 +9,7 @@ namespace detail {
 
 const OpName kSparseAttention("sparse_attention");
 
-void AttentionArguments::autocast() {
+void Attention::autocast() {
   for (Tensor* t : {&q, &k, &v}) *t = to_autocast_type(*t);
   if (!bias.defined() || bias.scalar_type() == q.scalar_type()) return;
   // Casting an expanded bias would write out all its copies.
@@ -18,7 +18,7 @@ void AttentionArguments::autocast() {
   if (!cast.is_same(narrow)) bias = cast.expand_symint(bias.sym_sizes());
 }
 
-void AttentionArguments::check_against(c10::SymIntArrayRef planned) const {
+void Attention::check_against(c10::SymIntArrayRef planned) const {
   const ArgumentCheck check("sparse_attention", "q", q);
   check.rank("q", q, 4, "[batch, heads, queries, head size]");
   check.same_type("k", k);
@@ -48,45 +48,45 @@ void AttentionArguments::check_against(c10::SymIntArrayRef planned) const {
   check.probability("dropout_p", dropout_p);
 }
 
-void AttentionArguments::check() const {
+void Attention::check() const {
   const MaskPlan planned = mask();
   check_against({planned.batch(), planned.heads(), planned.queries(), planned.keys()});
 }
 
-std::string AttentionArguments::obstacle() const {
+std::string Attention::obstacle() const {
   constexpr int kWidest = kernels::attention::kMaxGpuHeadSize;
   if (is_gpu(q.device()) && q.sym_size(3) > kWidest)
     return c10::str("the gpu kernel takes head sizes up to ", kWidest);
   return {};
 }
 
-AttentionArguments::Results AttentionArguments::composite() const {
-  AttentionArguments narrow = *this;
+Attention::Results Attention::composite() const {
+  Attention narrow = *this;
   narrow.bias = unexpanded(bias);
   return {.out = attention_composite(narrow)};
 }
 
-AttentionArguments AttentionArguments::composite_backward(const Results& grad) const {
+Attention Attention::composite_backward(const Results& grad) const {
   const std::vector<Tensor> grads = attention_composite_gradients(*this, grad.out);
   return {.q = grads[0], .k = grads[1], .v = grads[2], .bias = grads[3]};
 }
 
 /// Where it can, this gives an expanded bias's gradient straight to what it was expanded from.
-AttentionArguments AttentionArguments::route_gradients(
-    const Results& /*grad*/, UsualBackward<AttentionArguments> usual) const {
+Attention Attention::route_gradients(const Results& /*grad*/,
+                                     UsualBackward<Attention> usual) const {
   const bool linked = needs_grad(bias_source) && !at::GradMode::is_enabled();
   const Tensor source = linked ? source_if_unwatched(bias) : Tensor();
-  AttentionArguments call = *this;
+  Attention call = *this;
   call.bias_source = Tensor();
   if (!source.defined()) return usual(call);
   call.bias = source;
-  AttentionArguments grads = usual(call);
+  Attention grads = usual(call);
   std::swap(grads.bias, grads.bias_source);
   return grads;
 }
 
 /// Its window has full, partial and empty blocks, and its lengths end inside a block.
-TrialCall<AttentionArguments> AttentionArguments::trial() const {
+TrialCall<Attention> Attention::trial() const {
   const int head_size = kernels::attention::gpu_head_size(q.size(3));
   const bool few_queries = q.size(2) <= kernels::attention::kFewQueries;
   const bool extras = bias.defined() || dropout_p > 0;
@@ -103,11 +103,11 @@ TrialCall<AttentionArguments> AttentionArguments::trial() const {
               const Tensor values = data.input({1, heads, length, width});
               return tf32 ? values.to(at::kHalf).to(at::kFloat) : values;
             };
-            AttentionArguments call{.q = operand(2, queries),
-                                    .k = operand(1, keys),
-                                    .v = operand(1, keys),
-                                    .plan = plan_on_host(*window, queries, keys, data.device()),
-                                    .scale = 0.1};
+            Attention call{.q = operand(2, queries),
+                           .k = operand(1, keys),
+                           .v = operand(1, keys),
+                           .plan = plan_on_host(*window, queries, keys, data.device()),
+                           .scale = 0.1};
             if (extras) {
               call.bias = data.input({queries, keys});
               call.dropout_p = 0.25;
@@ -125,12 +125,12 @@ double default_scale(int64_t width) {
 
 Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList plan,
               const OptionalTensor& bias, std::optional<double> scale, double dropout_p) {
-  AttentionArguments call = prepared(AttentionArguments{.q = q,
-                                                        .k = k,
-                                                        .v = v,
-                                                        .plan = plan.vec(),
-                                                        .bias = or_undefined(bias),
-                                                        .dropout_p = dropout_p});
+  Attention call = prepared(Attention{.q = q,
+                                      .k = k,
+                                      .v = v,
+                                      .plan = plan.vec(),
+                                      .bias = or_undefined(bias),
+                                      .dropout_p = dropout_p});
   const NoAutocast no_autocast;
   call.bias = unexpanded_if_constant(call.bias);
   call.scale = scale.value_or(default_scale(q.sym_size(3).guard_int(__FILE__, __LINE__)));
@@ -145,7 +145,7 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList 
 }
 
 /// Hands a call to LibTorch before its mask is planned. Undefined if the call stays with Hearth.
-Tensor without_plan(AttentionArguments call, const AttentionMask& mask) {
+Tensor without_plan(Attention call, const AttentionMask& mask) {
   // A trace must hold the op, and not this call's route.
   if (!holds_data(call.q) || at::tracer::impl::is_dispatch_enabled()) return {};
   if (is_autocast_on(call.q.device())) call.autocast();
@@ -162,7 +162,7 @@ Tensor without_plan(AttentionArguments call, const AttentionMask& mask) {
              [=, device = call.q.device()] { return mask.plan(queries, keys, device); }});
 }
 
-const PrivateOps<AttentionArguments> kAttentionOps;
+const PrivateOps<Attention> kAttentionOps;
 const PublicOp kSparseAttentionOp(
     "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor[] plan, Tensor? bias=None, "
     "float? scale=None, float dropout_p=0.0) -> Tensor",

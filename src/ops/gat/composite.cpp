@@ -23,7 +23,7 @@ Gat::Results Gat::composite() const {
   if (edge_score.defined()) scores = scores.add(rows(edge_score, edge_ids));
   scores = at::leaky_relu(scores, negative_slope);
 
-  const c10::SymIntArrayRef per_target = score_dst.sym_sizes();
+  const c10::SymIntArrayRef per_target = score_dst.sym_sizes();  // [targets, heads]
   const Tensor row_maxima =
       scores.new_full_symint(per_target, lowest_score(type))
           .scatter_reduce(0, targets.unsqueeze(1).expand_as(scores), scores.detach(), "amax");

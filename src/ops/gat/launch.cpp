@@ -4,10 +4,6 @@
 namespace hearth::detail {
 namespace {
 
-// The sizes that kernels/gat/params.hpp gives for `stats` and `records`.
-constexpr int64_t kStatsPerRow = 2;
-constexpr int64_t kValuesPerRecord = 4;
-
 /// The arguments as dense arrays, kept alive for as long as a kernel reads them.
 class DenseProblem {
  public:
@@ -62,7 +58,7 @@ Gat::Results Gat::empty_results(const at::TensorOptions& options) const {
   return {
       .out = new_buffer({targets, heads, x.sym_size(2)}, options),
       .attention = with_attention ? new_buffer({graph().edges(), heads}, accumulators) : Tensor(),
-      .stats = new_buffer({targets, kStatsPerRow, heads}, accumulators)};
+      .stats = new_buffer({targets, kernels::gat::kStats, heads}, accumulators)};
 }
 
 void Gat::forward(const KernelLaunch& launch, const Results& results) const {
@@ -70,7 +66,7 @@ void Gat::forward(const KernelLaunch& launch, const Results& results) const {
   const DenseProblem problem(*this, graph());
   const int64_t pieces = problem.get().by_target.pieces;
   const Tensor piece_rows = problem.scratch(pieces, x.size(2));
-  const Tensor piece_stats = problem.scratch(pieces, kStatsPerRow);
+  const Tensor piece_stats = problem.scratch(pieces, kernels::gat::kStats);
   launch.kernels().gat->forward(problem.get(),
                                 {.out = write_pointer(results.out),
                                  .stats = write_pointer(results.stats),
@@ -101,7 +97,7 @@ Gat Gat::backward(const KernelLaunch& launch, const Backward<Gat>& given) const 
             .score_dst = per_head(p.by_target.rows),
             .edge_score = given.wants(&Gat::edge_score) ? per_head(p.edges) : Tensor()};
   const Tensor grad_weight_per_head = given.wants(&Gat::edge_weight) ? per_head(p.edges) : Tensor();
-  const Tensor records = problem.scratch(p.by_target.rows, kValuesPerRecord);
+  const Tensor records = problem.scratch(p.by_target.rows, kernels::gat::kRecordFields);
   const Tensor edge_dz = problem.scratch(p.edges, 1);
   const Tensor piece_rows = problem.scratch(p.by_source.pieces, p.channels);
   const Tensor piece_sums = problem.scratch(std::max(p.by_source.pieces, p.by_target.pieces), 1);
