@@ -206,7 +206,14 @@ def sweep(setup: Setup) -> None:
         ),
     ]
     table = Table(
-        "Attention by mask", "Mask", "L", "Head size", "Kept", "ms", "Useful GFLOP/s", "Of GEMM's"
+        "Attention by mask",
+        "Mask",
+        "L",
+        "Head size",
+        "Kept",
+        "ms",
+        "Useful GFLOP/s",
+        "Share of GEMM's GFLOP/s",
     )
     for name, rule, length, width in cases:
         p = Problem(setup, length, width)

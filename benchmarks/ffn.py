@@ -87,7 +87,7 @@ COLUMNS = (
     "Against eager",
     "Against compiled",
     "GFLOP/s",
-    "Saves less by",
+    "Eager's saved activations ÷ Hearth's",
     "With recompute",
     "Dual ms",
 )

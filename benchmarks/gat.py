@@ -113,7 +113,12 @@ def layer(setup: Setup, graph: Graph, heads: int, channels: int, table: Table) -
 
 
 COLUMNS = ("Graph", "Heads x width", "Hearth ms", "PyG eager", "PyG compiled", "Speed-up")
-AGGREGATION_COLUMNS = (*COLUMNS, "With dropout", "Against the floor", "Planning ms")
+AGGREGATION_COLUMNS = (
+    *COLUMNS,
+    "Time with dropout ÷ without",
+    "Time ÷ memory-bound time",
+    "Planning ms",
+)
 
 
 def named_cases(setup: Setup) -> list[tuple[Graph, int, int]]:
@@ -128,7 +133,7 @@ def named_shapes(setup: Setup) -> None:
     table = Table("GAT aggregation", *AGGREGATION_COLUMNS)
     for case in cases:
         aggregation(setup, *case, table)
-    table = Table(f"GAT layer, {IN_CHANNELS} inputs", *COLUMNS, "Peak MiB", "Of eager PyG's")
+    table = Table(f"GAT layer, {IN_CHANNELS} inputs", *COLUMNS, "Peak MiB", "Peak ÷ eager PyG's")
     for case in cases:
         layer(setup, *case, table)
 
