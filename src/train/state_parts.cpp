@@ -71,7 +71,13 @@ detail::StatePart detail::small_part(const std::string& name,
               [save, load](const StoredMap& saved, Restore& restore) {
                 if (restore.may_refuse)
                   restore.undo.emplace_back([load, before = copy_of(save())] { load(before); });
-                load(read_all(saved));
+                try {
+                  load(read_all(saved));
+                } catch (const std::out_of_range&) {  // The map's own message names no key.
+                  for (const auto& entry : save())
+                    TORCH_CHECK(saved.contains(entry.first), "it lacks the entry ", entry.first);
+                  throw;
+                }
               }};
 }
 
