@@ -44,7 +44,7 @@ class Network : public torch::nn::Module {
     const at::Tensor x =
         returns_.unfold(0, kWindow, 1).index({days - kWindow}).flatten(0, 1).clamp(-5, 5);
     const at::Tensor heard = at::elu(
-        conv_(x, graph_for(days.numel()), at::Tensor(), edge_weight_.repeat({days.numel()})));
+        conv_->forward_weighted(x, graph_for(days.numel()), edge_weight_.repeat({days.numel()})));
     const at::Tensor guess = head_(hidden_(at::cat({heard.to(x.dtype()), x}, 1)).relu());
     return error(guess.view({days.numel(), -1}), days);
   }

@@ -57,23 +57,15 @@ TEST(GATConv, ReturnsAttentionWithOneLoopPerNode) {
   EXPECT_TRUE(close(result.out, torch::tensor({{2.0}, {3.0}})));
 }
 
-TEST(GATConv, TakesWeightsWithTheEdgesOrAfterAnEmptyArgument) {
+TEST(GATConv, TakesWeightsWithoutAnEmptyTensorBeforeThem) {
   GATConv conv(3, 2);
   const Tensor x = at::randn({5, 3});
   const Tensor edges = torch::tensor({{0, 1, 2}, {1, 2, 4}});
-  const Graph graph(edges, 5);
-  const Tensor weight = torch::tensor({2.0, 3.0, 4.0}).requires_grad_();
-  const Tensor expected = conv(x, graph, Tensor(), weight);
-  EXPECT_FALSE(close(conv(x, graph), expected));
-  const Tensor expected_grad = torch::autograd::grad({expected.sum()}, {weight})[0];
-  for (const Tensor& out :
-       {conv(x, nn::WeightedEdges{graph, weight}), conv(x, nn::WeightedEdges{edges, weight}),
-        conv(x, graph, {}, weight), conv->forward(x, edges, {}, weight),
-        conv->forward_with_attention(x, nn::WeightedEdges{graph, weight}).out}) {
-    EXPECT_TRUE(close(out, expected));
-    EXPECT_TRUE(close(torch::autograd::grad({out.sum()}, {weight})[0], expected_grad));
-  }
-  EXPECT_ERROR(conv(x, nn::WeightedEdges({graph, weight}), {}, weight), "both WeightedEdges and");
+  const Tensor weight = torch::tensor({2.0, 3.0, 4.0});
+  const Tensor expected = conv(x, edges, Tensor(), weight);
+  EXPECT_FALSE(close(conv(x, edges), expected));
+  EXPECT_TRUE(close(conv->forward_weighted(x, edges, weight), expected));
+  EXPECT_TRUE(close(conv->forward_weighted(x, Graph(edges, 5), weight), expected));
 }
 
 TEST(GATConv, EdgeWeightsScaleMessagesAndLoopsWeighOne) {

@@ -27,11 +27,17 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
   /// Returns [targets, heads * out_channels], or [targets, out_channels] with heads averaged.
   ///
   /// `edge_attr` is [E, edge_dim], and takes part in the scores. `edge_weight` is [E] or [E, 1],
-  /// and scales the messages after the softmax. It may also come in `WeightedEdges`. With
-  /// `add_self_loops`, loops in the input give way to the added ones, which weigh 1.
+  /// and scales the messages after the softmax. With `add_self_loops`, loops in the input give way
+  /// to the added ones, which weigh 1.
   at::Tensor forward(const NodeFeatures& x, const Edges& edges, const at::Tensor& edge_attr = {},
                      const at::Tensor& edge_weight = {}) {
     return run(x, edges, edge_attr, edge_weight, /*with_attention=*/false).out;
+  }
+
+  /// As `forward`, for edges that have weights and no features.
+  at::Tensor forward_weighted(const NodeFeatures& x, const Edges& edges,
+                              const at::Tensor& edge_weight) {
+    return forward(x, edges, /*edge_attr=*/{}, edge_weight);
   }
 
   /// As `forward`, with the attention weights and the edges that they belong to.
@@ -130,8 +136,7 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
                 "GATConv: x must be a tensor of shape [nodes, channels]");
     auto [out, edge_index, attention] =
         checkpointed(&GATConvImpl::attend, x.src, x.bipartite ? x.dst : x.src, x.bipartite,
-                     graphs_.resolve(edges, x), edge_attr,
-                     hearth::detail::weight_of(edges, edge_weight), with_attention);
+                     graphs_.resolve(edges, x), edge_attr, edge_weight, with_attention);
     return {std::move(out), std::move(edge_index), std::move(attention)};
   }
 
@@ -177,16 +182,6 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
   hearth::detail::GraphCache graphs_;
 };
 
-/// What `TORCH_MODULE` defines, but its call is no template, and so can take `{}` for `edge_attr`.
-class GATConv : public torch::nn::ModuleHolder<GATConvImpl> {
- public:
-  using Impl = GATConvImpl;
-  using ModuleHolder::ModuleHolder;
-
-  at::Tensor operator()(const NodeFeatures& x, const Edges& edges, const at::Tensor& edge_attr = {},
-                        const at::Tensor& edge_weight = {}) {
-    return get()->forward(x, edges, edge_attr, edge_weight);
-  }
-};
+TORCH_MODULE(GATConv);
 
 }  // namespace hearth::nn

@@ -64,15 +64,9 @@ struct NodeFeatures {
   bool bipartite = false;
 };
 
-/// Edges with their `edge_weight`: `conv(x, WeightedEdges{graph, weight})`.
-struct WeightedEdges {
-  std::variant<Graph, at::Tensor> edges;  ///< A `Graph` or an `edge_index`.
-  at::Tensor weight;                      ///< [E] or [E, 1]
-};
-
 /// A `Graph`, or a plain `edge_index`. A layer plans the latter and keeps the plan while the values
 /// stay the same; comparing them waits for the device, which a `Graph` avoids.
-using Edges = std::variant<Graph, at::Tensor, WeightedEdges>;
+using Edges = std::variant<Graph, at::Tensor>;
 
 struct GATOutput {
   at::Tensor out;

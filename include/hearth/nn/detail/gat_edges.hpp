@@ -20,18 +20,8 @@ class GraphCache {
   ~GraphCache() = default;
 
   Graph resolve(const nn::Edges& edges, const nn::NodeFeatures& x) {
-    return std::visit([&](const auto& given) { return graph_of(given, x); }, edges);
-  }
-
- private:
-  static Graph graph_of(const Graph& graph, const nn::NodeFeatures& /*x*/) { return graph; }
-
-  Graph graph_of(const nn::WeightedEdges& weighted, const nn::NodeFeatures& x) {
-    if (const auto* graph = std::get_if<Graph>(&weighted.edges)) return *graph;
-    return graph_of(std::get<at::Tensor>(weighted.edges), x);
-  }
-
-  Graph graph_of(const at::Tensor& index, const nn::NodeFeatures& x) {
+    if (const auto* graph = std::get_if<Graph>(&edges)) return *graph;
+    const auto& index = std::get<at::Tensor>(edges);
     const int64_t sources = x.src.size(0);
     const int64_t targets = x.dst.defined() ? x.dst.size(0) : sources;
     const std::scoped_lock lock(mutex_);
@@ -46,6 +36,7 @@ class GraphCache {
     return *last_;
   }
 
+ private:
   static int64_t version_of(const at::Tensor& t) { return t.is_inference() ? 0 : t._version(); }
 
   /// A bare comparison is the cheapest test, but where it fails the host waits a second time.
@@ -59,15 +50,6 @@ class GraphCache {
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen_;
   int64_t seen_version_ = 0;
 };
-
-/// The weights that came with the edges, or else the argument.
-inline at::Tensor weight_of(const nn::Edges& edges, const at::Tensor& edge_weight) {
-  const auto* weighted = std::get_if<nn::WeightedEdges>(&edges);
-  if (weighted == nullptr) return edge_weight;
-  TORCH_CHECK(!edge_weight.defined(),
-              "GATConv: both WeightedEdges and edge_weight were given; expected one of them");
-  return weighted->weight;
-}
 
 /// The features of each node's loop, from `attr` of the edges that lead to `targets`.
 inline at::Tensor loop_features(const at::Tensor& attr, const at::Tensor& targets, int64_t nodes,
@@ -93,9 +75,10 @@ inline PreparedEdges prepare_edges(const Graph& graph, at::Tensor attr, at::Tens
   const int64_t edges = graph.num_edges();
   if (attr.defined()) {
     const int64_t width = options.edge_dim().value_or(0);
-    TORCH_CHECK(width > 0,
-                "GATConv: edge_attr was given, but the layer was built without edge_dim; set that "
-                "option, or pass weights as edge_weight, the next argument, or in WeightedEdges");
+    TORCH_CHECK(
+        width > 0,
+        "GATConv: edge_attr was given, but the layer was built without edge_dim; set that "
+        "option, or pass weights to forward_weighted, or as edge_weight, the next argument");
     if (attr.dim() == 1 && width == 1) attr = attr.unsqueeze(1);
     TORCH_CHECK(attr.sizes() == at::IntArrayRef({edges, width}), "GATConv: edge_attr has shape ",
                 attr.sizes(), "; expected [", edges, ", ", width, "], edges by edge_dim");
