@@ -1,6 +1,7 @@
 #include <hearth/ops/attention.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 
+#include "attention/params.hpp"
 #include "emulator/device.hpp"
 #include "support/paths.hpp"
 

@@ -6,9 +6,10 @@
 #define HEARTH_EMULATED_ARCHITECTURE Plain
 #define HEARTH_GPU_BACKEND "emulator/backend.hpp"
 
-#include "ffn/gpu_norm_backward.cuh"
+#include "ffn/gpu_gate.cuh"
 #include "gat/gpu_backward.cuh"
 #include "gat/gpu_scores.cuh"
+#include "norm/gpu_backward.cuh"
 #include "support/paths.hpp"
 
 namespace hearth::testing {
@@ -67,21 +68,22 @@ void expect_the_same_far_away(void (*run)(LastRows&)) {
 TEST(LargeOffsets, TheNormAndTheGate) {
   expect_the_same_far_away([](LastRows& last) {
     using namespace card::ffn;
+    using namespace card::norm;
     constexpr int kWidth = 128;
     constexpr int kLanes = kWidth / kPack;
-    Norm norm{.rows = last.rows(),
-              .width = kWidth,
-              .x = last.input(kWidth),
-              .weight = last.parameter(kWidth),
-              .addend = last.input(kWidth),
-              .out = last.output(kWidth),
-              .sum = last.output(kWidth),
-              .grad_out = last.input(kWidth),
-              .weight_parts = last.output(double{kWidth} / kNormRows)};
+    card::norm::Problem norm{.rows = last.rows(),
+                             .width = kWidth,
+                             .x = last.input(kWidth),
+                             .weight = last.parameter(kWidth),
+                             .addend = last.input(kWidth),
+                             .out = last.output(kWidth),
+                             .sum = last.output(kWidth),
+                             .grad_out = last.input(kWidth),
+                             .weight_parts = last.output(double{kWidth} / kRowsPerPart)};
     last.run(NormForward<float, kPack>{{}, norm, kLanes}, kLanes);
     norm.out = last.output(kWidth);
     using Backward = NormBackward<float, kPack>;
-    last.run(Backward{norm, Backward::team_width_for(kWidth)}, Backward::kThreads / kNormRows);
+    last.run(Backward{norm, Backward::team_width_for(kWidth)}, Backward::kThreads / kRowsPerPart);
     const Gate gate{.rows = last.rows(),
                     .hidden = kWidth,
                     .pre = last.input(2 * kWidth),

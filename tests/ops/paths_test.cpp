@@ -147,7 +147,7 @@ TEST_F(Products, AProjectionThatCannotBeTiledThrowsOnlyIfForcedByName) {
 TEST_F(Products, TheSparseProductTakesTheForcedPath) {
   for (const int64_t channels : {1, 7, 16, 75}) {
     nn::GATConv conv(nn::GATConvOptions(20, channels).residual(true));
-    const Tensor values = at::randn({30, 20}).threshold_(1, 0);
+    const Tensor values = at::threshold(at::randn({30, 20}), 1, 0);
     const std::vector<Tensor> expected = run(conv, values).results;
     for (const Tensor& x : {values.to_sparse(), values.to_sparse_csr()}) {
       for (const std::string& isa : detail::cpu_kernel_isas()) {
