@@ -1,6 +1,7 @@
 #include <hearth/distributed/data_parallel.hpp>
 #include <torch/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
 
 #include <map>
@@ -85,6 +86,13 @@ TEST(DataParallel, ThreeCopiesGiveTheResultAndTheGradientsOfOne) {
   expect_same_gradients(
       split, network.forward(x),
       {x, network.first->weight, network.first->bias, network.second->weight, network.scale});
+}
+
+TEST(DataParallel, TakesASequentialWithNames) {
+  torch::nn::Sequential layers({{"in", torch::nn::Linear(4, 4)}, {"out", torch::nn::Linear(4, 4)}});
+  const Tensor x = at::randn({6, 4});
+  expect_same_gradients(detail::run_on_devices(*layers, x, kThreeCpus), layers->forward(x),
+                        layers->parameters());
 }
 
 TEST(DataParallel, FewRowsLeaveDevicesIdle) {

@@ -27,15 +27,16 @@ template <class Impl>
 std::shared_ptr<Impl> replicate(const Impl& module, c10::Device device) {
   auto replica = std::dynamic_pointer_cast<Impl>(module.clone(device));
   TORCH_CHECK(replica, "data_parallel: ", module.name(), " must be Cloneable as its own type");
-  const auto link = [](auto copies, const auto& originals) {
-    for (const auto& original : originals) {
-      const at::Tensor copy = copies[original.key()].detach_();
+  // By position, since the clone of a `Sequential` loses the names of its modules.
+  const auto link = [](const auto& copies, const auto& originals) {
+    for (size_t i = 0; i < originals.size(); ++i) {
+      const at::Tensor copy = copies.at(i).detach_();
       // The values are there already. This copy is for autograd to record.
-      if (original->requires_grad() && at::GradMode::is_enabled()) copy.copy_(*original);
+      if (originals[i].requires_grad() && at::GradMode::is_enabled()) copy.copy_(originals[i]);
     }
   };
-  link(replica->named_parameters(), module.named_parameters());
-  link(replica->named_buffers(), module.named_buffers());
+  link(replica->parameters(), module.parameters());
+  link(replica->buffers(), module.buffers());
   return replica;
 }
 
