@@ -4,6 +4,7 @@
 
 #include <array>
 #include <chrono>
+#include <limits>
 
 #include "train/metric_files.hpp"
 #include "train/metric_means.hpp"
@@ -62,6 +63,7 @@ class Metrics::State {
                                               "will not log it; log it after the step"));
       return;
     }
+    end_means_if_loaded();
     const bool under_way = StepEvents::of(step_).in_call || step_.pending() > 0;
     means_.add({.step = step_.steps() + (under_way ? 1 : 0),
                 .tag = tag,
@@ -96,6 +98,7 @@ class Metrics::State {
   }
 
   void begin_call(const TrainStep& /*step*/) {
+    end_means_if_loaded();
     train_on_from(step_.steps());
     if (step_.pending() == 0) window_.clear();
   }
@@ -110,6 +113,7 @@ class Metrics::State {
     const int64_t step = step_.steps();
     train_on_from(step - 1);
     trained_to_ = step;
+    seen_step_ = step;
     if (window_.empty()) count_call({result.loss, 1});  // A replayed step
     for (const auto& [loss, weight] : std::exchange(window_, {}))
       means_.add({.step = step, .tag = kLossTag, .tensor = loss, .weight = weight});
@@ -130,11 +134,13 @@ class Metrics::State {
   }
 
   /// A fused optimizer's options show the peak, and the schedule's share of it is on the device.
+  /// The share from a user's function is in `StepEvents::rates` already.
   void add_rates(const StepResult& result) {
     at::Tensor on_device;
     std::function<double(double)> share_from = [](double share) { return share; };
     if (const detail::DeviceOptimizer* fused = detail::as_device_optimizer(step_.optimizer())) {
-      if (const Scheduler* scheduler = step_.scheduler()) {
+      const Scheduler* scheduler = step_.scheduler();
+      if (scheduler != nullptr && scheduler->schedule().is_built_in()) {
         // It has moved on by now, unless the step was skipped.
         const at::Tensor position = scheduler->state_dict().at("steps");
         on_device = position - 1;
@@ -142,7 +148,7 @@ class Metrics::State {
         share_from = [scheduler](double used) {
           return scheduler->schedule()(static_cast<int64_t>(used));
         };
-      } else if (fused->followed().defined()) {
+      } else if (scheduler == nullptr && fused->followed().defined()) {
         on_device = scalar_copy(fused->followed());
       }
     }
@@ -156,6 +162,13 @@ class Metrics::State {
                     return rate * share_from(read);
                   }});
     }
+  }
+
+  /// After the step count has jumped, a tag's next value replaces its old one for that step.
+  void end_means_if_loaded() {
+    if (std::exchange(seen_step_, step_.steps()) == step_.steps()) return;
+    report_failure([&] { write(Extent::Everything); });
+    means_.forget_before(std::numeric_limits<int64_t>::max());
   }
 
   /// Only training discards later steps. Loading an earlier checkpoint to evaluate it does not.
@@ -198,6 +211,7 @@ class Metrics::State {
   std::vector<StepEvents::Call> window_;
   std::optional<int64_t> trained_to_;     // the step that this last saw training at
   std::optional<int64_t> discard_after_;  // until the files have taken it
+  int64_t seen_step_ = step_.steps();
   int64_t unwritten_steps_ = 0;
   Clock::time_point last_write_ = Clock::now();
   bool warned_of_graph_ = false;

@@ -27,6 +27,7 @@ struct StepEvents {
 
   bool in_call = false;
   /// What each group's options showed at the optimizer's last step, before a schedule moved on.
+  /// Under a schedule that is a user's function, the rates themselves.
   std::vector<double> rates;
 };
 

@@ -35,6 +35,16 @@ std::vector<double> rates_of(const torch::optim::Optimizer& optimizer) {
   return rates;
 }
 
+/// A user's function may give another share when it is asked again, so its rates are read now.
+std::vector<double> rates_for_events(const torch::optim::Optimizer& optimizer,
+                                     const Scheduler* scheduler) {
+  std::vector<double> rates = rates_of(optimizer);
+  if (scheduler == nullptr || scheduler->schedule().is_built_in()) return rates;
+  for (size_t group = 0; group < rates.size(); ++group)
+    rates[group] = scheduler->learning_rate(group);
+  return rates;
+}
+
 /// Runs `work`, and `undo` if that throws. A failure of `undo` must not hide the first one.
 template <class Work, class Undo>
 auto or_else(const Work& work, const Undo& undo) {
@@ -256,7 +266,7 @@ StepResult TrainStep::end_window(LastCall last, double weight, Totals totals) {
   StepResult result{.window_ended = true};
   finish_gradients(last, result, /*with_hooks=*/true);
   if (scheduler_) scheduler_->prepare();
-  if (!first_rates_.empty()) events_->rates = rates_of(optimizer_);
+  if (!first_rates_.empty()) events_->rates = rates_for_events(optimizer_, scheduler_.get());
   if (closure_step_->may_need_closure(optimizer_)) {
     step_with_closure(last, result);
   } else {

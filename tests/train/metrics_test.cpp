@@ -95,6 +95,20 @@ TEST(Metrics, SeeAScheduleThatTheStepDoesNotHold) {
   EXPECT_EQ(read_metrics(folder.path())["train/learning_rate"], (Series{{1, 0.125}, {2, 0.25}}));
 }
 
+TEST(Metrics, GiveTheRateThatWasUsedUnderAFunctionWithState) {
+  const TempFolder folder;
+  HardwareManager hw({.device = "cpu"});
+  OneWeight model;
+  FusedAdam optimizer(model.parameters(), 0.5);
+  double share = 1;  // As when the rate is lowered on a plateau.
+  TrainStep step(hw, model, optimizer, {.lr_schedule = Schedule([&](int64_t) { return share; })});
+  Metrics metrics(step, folder.path(), kOnRequest);
+  for (int i = 0; i < 3; ++i, share /= 2) step([&] { return model.w.sum(); });
+  metrics.flush();
+  EXPECT_EQ(read_metrics(folder.path())["train/learning_rate"],
+            (Series{{1, 0.5}, {2, 0.5}, {3, 0.25}}));
+}
+
 TEST(Metrics, AverageOverAWindow) {
   SgdRun run({.clip_norm = INFINITY, .accumulation_steps = 2});
   Metrics metrics(run.step, run.folder.path(), {.flush_steps = 1});
