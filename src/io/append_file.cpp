@@ -1,35 +1,22 @@
 #include "io/append_file.hpp"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <utility>
-
 namespace hearth::detail {
 
-AppendFile::AppendFile(std::filesystem::path path) : path_(std::move(path)) { flush(); }
-
-AppendFile::~AppendFile() { close(); }
-
-void AppendFile::flush() {
-  if (descriptor_ < 0)
-    descriptor_ = open(path_.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
-  require(descriptor_ >= 0);
+void AppendFile::flush(bool sync) {
+  const int descriptor = open(path_.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+  require(descriptor >= 0);
+  const auto close_file = c10::make_scope_exit([&] { close(descriptor); });
   while (!unwritten_.empty()) {
-    const ssize_t count = write(descriptor_, unwritten_.data(), unwritten_.size());
+    const ssize_t count = write(descriptor, unwritten_.data(), unwritten_.size());
     require(count >= 0 || errno == EINTR);
     if (count > 0) unwritten_.erase(0, count);
   }
-}
-
-void AppendFile::sync() {
-  flush();
-  require(fsync(descriptor_) == 0);
-}
-
-void AppendFile::close() {
-  if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
+  if (sync) require(fsync(descriptor) == 0);
 }
 
 void AppendFile::require(bool succeeded) const {

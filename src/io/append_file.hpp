@@ -10,25 +10,20 @@ namespace hearth::detail {
 /// no byte is lost or repeated. Errors name the file and the cause.
 class AppendFile {
  public:
-  /// Makes the file if it is missing.
-  explicit AppendFile(std::filesystem::path path);
-  ~AppendFile();
-  AppendFile(const AppendFile&) = delete;
-  AppendFile& operator=(const AppendFile&) = delete;
+  explicit AppendFile(std::filesystem::path path) : path_(std::move(path)) {}
 
   /// Keeps the bytes for the next `flush`.
   void add(std::string_view bytes) { unwritten_ += bytes; }
-  void flush();
-  /// `flush`, and waits until the disk has everything.
-  void sync();
-  /// For when another file has taken this one's name. The next `flush` opens that.
-  void close();
+  /// Opens the file by its name each time, since another may have replaced it, and makes it if it
+  /// is missing. With `sync`, it waits until the disk has everything.
+  void flush(bool sync = false);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
  private:
   void require(bool succeeded) const;
 
   std::filesystem::path path_;
-  int descriptor_ = -1;
   std::string unwritten_;
 };
 

@@ -41,32 +41,51 @@ bool MetricFiles::End::is_before(const MetricValue& metric) const {
 }
 
 MetricFiles::MetricFiles(const fs::path& folder, bool tensorboard)
-    : lines_path_(folder / "metrics.jsonl"),
+    : folder_(folder),
       discarded_path_(folder / "metrics.discarded.jsonl"),
-      lock_(folder / ".metrics"),  // The run may hold a lock on the folder itself.
-      lines_(lines_path_) {
-  int64_t damaged = 0;
-  read([&](const std::string& /*line*/, const std::optional<MetricValue>& metric) {
-    if (metric) {
-      end_.extend(*metric);
-    } else {
-      ++damaged;
-    }
-  });
-  if (damaged > 0) {
-    rewrite([](const MetricValue& /*metric*/) { return true; });
-    log(LogLevel::Warning,
-        c10::str(lines_path_.string(), ": moved ", damaged, " unfinished or damaged line(s) to ",
-                 discarded_path_.string()));
+      tensorboard_(tensorboard),
+      lines_(folder / "metrics.jsonl") {
+  take_over_if_changed();
+}
+
+void MetricFiles::take_over_if_changed() {
+  std::error_code missing;
+  if (fs::file_size(lines_.path(), missing) != lines_size_) {
+    lines_size_.reset();
+    lock_.emplace(folder_ / ".metrics");  // The run may hold a lock on the folder itself.
+    check_lines();
+    lines_size_ = fs::file_size(lines_.path());
   }
-  if (!tensorboard) return;
-  events_.emplace(next_event_file(folder));
+  if (!tensorboard_ || (events_ && fs::exists(events_->path()))) return;
+  events_.emplace(next_event_file(folder_));
   events_->add(file_version_event(seconds_since_1970()));
   restart_events_at(end_.step + 1);
   events_->flush();
 }
 
+void MetricFiles::check_lines() {
+  end_ = {};
+  int64_t readable = 0;
+  int64_t damaged = 0;
+  bool carriage_returns = false;
+  const bool tidy = read([&](const std::string& line, const std::optional<MetricValue>& metric) {
+    ++(metric ? readable : damaged);
+    if (metric) end_.extend(*metric);
+    carriage_returns = carriage_returns || line.find('\r') != std::string::npos;
+  });
+  // A run that was killed in its first write leaves a part of one line, and nothing else.
+  const bool may_be_torn = damaged <= 1 && !carriage_returns && !tidy;
+  TORCH_CHECK(readable > 0 || damaged == 0 || may_be_torn, lines_.path().string(),
+              ": none of its lines can be read; expected UTF-8 text with one of Hearth's JSON "
+              "objects a line. Move the file away, or choose another folder");
+  if (damaged > 0 || !tidy) rewrite([](const MetricValue& /*metric*/) { return true; });
+  if (damaged == 0) return;
+  log(LogLevel::Warning, c10::str(lines_.path().string(), ": moved ", damaged,
+                                  " unfinished or damaged line(s) to ", discarded_path_.string()));
+}
+
 void MetricFiles::add(const std::vector<MetricValue>& values) {
+  take_over_if_changed();
   if (std::ranges::all_of(values, [&](const auto& metric) { return end_.is_before(metric); })) {
     add_events(values);
   } else {
@@ -95,9 +114,10 @@ void MetricFiles::replace(const std::vector<MetricValue>& values) {
 }
 
 void MetricFiles::discard_after(int64_t step) {
+  take_over_if_changed();
   if (const int64_t last_step = end_.step; last_step > step) {
     rewrite([&](const MetricValue& metric) { return metric.step <= step; });
-    log(LogLevel::Info, c10::str(lines_path_.string(), ": training goes on after step ", step,
+    log(LogLevel::Info, c10::str(lines_.path().string(), ": training goes on after step ", step,
                                  ", so the values from there to step ", last_step, " moved to ",
                                  discarded_path_.string()));
   }
@@ -105,26 +125,30 @@ void MetricFiles::discard_after(int64_t step) {
 }
 
 void MetricFiles::flush(bool sync) {
-  sync ? lines_.sync() : lines_.flush();
-  if (events_) sync ? events_->sync() : events_->flush();
+  lines_.flush(sync);
+  lines_size_ = fs::file_size(lines_.path());
+  if (events_) events_->flush(sync);
 }
 
-void MetricFiles::read(
+bool MetricFiles::read(
     const std::function<void(const std::string&, const std::optional<MetricValue>&)>& visit) {
   lines_.flush();
-  const std::string name = lines_path_.string();
-  TORCH_CHECK(fs::is_regular_file(lines_path_), name, ": cannot read: this is not a regular file");
-  std::ifstream file(lines_path_, std::ios::binary);
+  const std::string name = lines_.path().string();
+  TORCH_CHECK(fs::is_regular_file(lines_.path()), name,
+              ": cannot read: this is not a regular file");
+  std::ifstream file(lines_.path(), std::ios::binary);
+  bool tidy = true;
   for (std::string line; std::getline(file, line);) {
-    const std::optional<MetricValue> metric = parse_metric_line(line, name);
-    const bool has_line_break = !file.eof();
-    visit(line + '\n', has_line_break ? metric : std::nullopt);
+    const bool blank = line.find_first_not_of(" \t\r") == std::string::npos;
+    tidy = tidy && !blank && !file.eof();
+    if (!blank) visit(line + '\n', parse_metric_line(line, name));
   }
   TORCH_CHECK(file.eof(), name, ": cannot read: ", std::generic_category().message(errno));
+  return tidy;
 }
 
 void MetricFiles::rewrite(const Filter& keep) {
-  AtomicFile kept(lines_path_);
+  AtomicFile kept(lines_.path());
   std::optional<AppendFile> discarded;
   End end;
   read([&](const std::string& line, const std::optional<MetricValue>& metric) {
@@ -136,10 +160,10 @@ void MetricFiles::rewrite(const Filter& keep) {
       discarded->add(line);
     }
   });
-  if (discarded) discarded->sync();
+  if (discarded) discarded->flush(/*sync=*/true);
   kept.commit();
-  lines_.close();
   end_ = std::move(end);
+  lines_size_ = fs::file_size(lines_.path());
 }
 
 void MetricFiles::add_events(const std::vector<MetricValue>& values) {

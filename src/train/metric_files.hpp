@@ -30,8 +30,13 @@ class MetricFiles {
  private:
   using Filter = std::function<bool(const MetricValue&)>;
 
-  /// Calls `visit` with each line's text, and its value unless it is damaged.
-  void read(
+  /// Takes the folder, at first and whenever someone else has changed or removed its files.
+  void take_over_if_changed();
+  /// Finds the end of the lines, and leaves them fit to append to.
+  void check_lines();
+  /// Calls `visit` with each line's text, and its value unless it is damaged. Returns false if it
+  /// passed over a blank line, or the last one has no line break.
+  bool read(
       const std::function<void(const std::string&, const std::optional<MetricValue>&)>& visit);
   /// Moves damaged lines, and those that `keep` refuses, to the file of discarded lines.
   void rewrite(const Filter& keep);
@@ -48,10 +53,12 @@ class MetricFiles {
     std::set<std::string> tags;
   };
 
-  std::filesystem::path lines_path_;
+  std::filesystem::path folder_;
   std::filesystem::path discarded_path_;
-  FolderLock lock_;
+  bool tensorboard_;
+  std::optional<FolderLock> lock_;
   AppendFile lines_;
+  std::optional<uintmax_t> lines_size_;  // as this last left the file
   std::optional<AppendFile> events_;
   End end_;
 };

@@ -108,6 +108,27 @@ TEST(MetricFiles, LoseLaterStepsOnlyOnceTrainingGoesOnFromAnEarlierOne) {
   EXPECT_EQ(written["test"], (Series{{1, 7}}));
 }
 
+TEST(MetricFiles, TakeANewValueForALoadedStepWheneverTheyWereFlushed) {
+  for (const int64_t flush_steps : {1, 100}) {
+    const TempFolder folder;
+    SmallRun run;
+    Metrics metrics(run.step, folder.path(), {.flush_steps = flush_steps});
+    for (const char* name : {"first", "second"}) {
+      run.train(2);
+      metrics.log("own", 1);
+      run.state.save(folder.path() / name);
+    }
+    run.train(2);
+    for (const char* name : {"second", "first", "second"}) {
+      run.state.load(folder.path() / name);
+      metrics.log("own", 3);
+      metrics.log("own", 5);
+    }
+    metrics.flush();
+    EXPECT_EQ(read_metrics(folder.path())["own"], (Series{{2, 4}, {4, 4}}));
+  }
+}
+
 TEST(MetricFiles, HoldOneMeanAcrossAFlush) {
   const TempFolder folder;
   SmallRun run;
@@ -133,7 +154,7 @@ TEST(MetricFiles, GoOnFromVersionOneWhereverItWasTorn) {
     Metrics metrics(run.step, folder.path());
     run.train(1);
     metrics.flush();
-    const bool torn = length < stored.size();
+    const bool torn = length < stored.size() - 1;  // Without only its line break, a line is whole.
     EXPECT_EQ(warnings.text.find("1 unfinished or damaged") != std::string::npos, torn);
     EXPECT_THAT(read_file(folder.path() / "metrics.jsonl"),
                 ::testing::StartsWith(torn ? stored.substr(0, last_line) : stored));
@@ -143,11 +164,68 @@ TEST(MetricFiles, GoOnFromVersionOneWhereverItWasTorn) {
   }
 }
 
+TEST(MetricFiles, GoOnFromAFirstLineThatWasTorn) {
+  TempFolder folder;
+  folder.write("metrics.jsonl", "{\"step\":1,\"ta");
+  SmallRun run;
+  const Metrics metrics(run.step, folder.path(), {.flush_steps = 1});
+  run.train(1);
+  EXPECT_THAT(steps_of(read_metrics(folder.path())["train/loss"]), ElementsAre(1));
+}
+
+TEST(MetricFiles, LoseNothingWhenAnEditorSavesThemDuringTheRun) {
+  using Edit = std::function<std::string(const std::string&)>;
+  const std::vector<Edit> edits{
+      [](const auto& text) { return text; },
+      [](const auto& text) { return text.substr(0, text.size() - 1); },
+      [](const auto& text) { return "\n" + text + " \r\n\n"; },
+      [](const auto& text) { return "\xef\xbb\xbf" + text.substr(0, text.size() - 1) + "\r\n"; }};
+  for (const Edit& edit : edits) {
+    TempFolder folder;
+    const fs::path file = folder.path() / "metrics.jsonl";
+    SmallRun run;
+    const Metrics metrics(run.step, folder.path(), {.flush_steps = 1});
+    run.train(2);
+    fs::rename(folder.write("saved", edit(read_file(file))), file);
+    run.train(2);
+    auto written = read_metrics(folder.path());
+    EXPECT_EQ(written.size(), 4);
+    for (const auto& [tag, series] : written)
+      EXPECT_THAT(steps_of(series), ElementsAre(1, 2, 3, 4));
+    EXPECT_FALSE(fs::exists(folder.path() / kDiscarded));
+  }
+}
+
+TEST(MetricFiles, StartAgainInARemovedFolderUnlessAnotherRunTookIt) {
+  const TempFolder temporary;
+  const fs::path folder = temporary.path() / "run";
+  SmallRun run;
+  Metrics metrics(run.step, folder);
+  fs::remove_all(folder);
+  run.train(1);
+  metrics.flush();
+  EXPECT_THAT(steps_of(read_metrics(folder)["train/loss"]), ElementsAre(1));
+  const auto holds_events = [](const fs::directory_entry& entry) {
+    const std::string bytes = entry.is_regular_file() ? read_file(entry) : "";
+    return bytes.find("train/loss", bytes.find("brain.Event:2")) != std::string::npos;
+  };
+  EXPECT_EQ(std::count_if(fs::directory_iterator(folder), {}, holds_events), 1);
+
+  fs::remove_all(folder);
+  SmallRun other;
+  const Metrics others(other.step, folder);
+  run.train(1);
+  EXPECT_ERROR(metrics.flush(), "another run is using this folder");
+  EXPECT_TRUE(read_metrics(folder).empty());
+}
+
 TEST(MetricFiles, AreLeftAloneIfNewerForeignOrInUse) {
   SmallRun run;
   for (const auto& [content, error] :
        {std::pair("{\"hearth.metrics\":2}\n", "its format has version 2"),
         std::pair("{\"loss\":1}\n", "another program's file"),
+        std::pair("{\"loss\": NaN}\n", "none of its lines can be read"),
+        std::pair("{\"step\":1}\r{\"step\":2}\r", "none of its lines can be read"),
         std::pair("{\"loss\":1}", "another program's file")}) {
     TempFolder folder;
     const fs::path file = folder.write("metrics.jsonl", content);
