@@ -5,7 +5,7 @@ namespace hearth::kernels::gpu::HEARTH_GPU {
 namespace ffn {
 namespace {
 
-void dual_forward(const DualProduct& p, void* stream) {
+void dual_forward(const DualGemmProblem& p, void* stream) {
   if (p.width >= kMaxStagedStride)
     throw std::runtime_error("the FFN's input is too wide for the GPU kernel");
   with_tile_type(p.gate.dtype, p.tf32, [&]<class T>(T) {

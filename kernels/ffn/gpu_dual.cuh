@@ -50,7 +50,7 @@ struct DualGemm {
   static_assert(sizeof(Shared) == shared_bytes(kArchitecture));
   static_assert(sizeof(Shared) <= kAbilities.shared_bytes);
 
-  DualProduct p;
+  DualGemmProblem p;
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& shared) const {
     if constexpr (kRunsHere<T>) run(block, shared);

@@ -26,7 +26,7 @@ struct Gate {
 
 /// Makes `gate.out` straight from n, and writes `gate.pre` unless that is null. `x` and `weight`
 /// start at a multiple of 16 bytes, and so does each of their rows.
-struct DualProduct {
+struct DualGemmProblem {
   Gate gate;
   int64_t width = 0;
   bool tf32 = false;             ///< Whether float32 operands may be rounded to TF32.
@@ -45,7 +45,7 @@ struct Kernels {
 namespace hearth::kernels::dual_gemm {
 
 struct Kernels {
-  void (*forward)(const ffn::DualProduct&, void* stream);
+  void (*forward)(const ffn::DualGemmProblem&, void* stream);
 };
 
 }  // namespace hearth::kernels::dual_gemm

@@ -66,7 +66,7 @@ TEST_P(Ffn, MatchesFloat64OnEveryCase) {
   }
 }
 
-TEST_P(Ffn, TheDualProductRoundsToTf32OnlyWhereThatIsAllowed) {
+TEST_P(Ffn, TheDualGemmRoundsToTf32OnlyWhereThatIsAllowed) {
   if (!has_tf32(GetParam())) GTEST_SKIP() << "is for a card with TF32";
   for (const CaseLine& line : CaseLine::read("ffn")) {
     if (!line.flag("dual")) continue;
@@ -190,8 +190,7 @@ TEST(FfnArguments, BadTensorsAreNamed) {
                "norm_weight has shape [3]");
   EXPECT_ERROR(gated_ffn(x, gate_up, down, {.b_gate_up = at::ones({3})}),
                "b_gate_up has shape [3]");
-  EXPECT_ERROR(gated_ffn(x, gate_up, down, {.gemm = FFNGemm::Dual}),
-               "the dual product is for GPUs");
+  EXPECT_ERROR(gated_ffn(x, gate_up, down, {.gemm = FFNGemm::Dual}), "the dual GEMM is for GPUs");
   EXPECT_ERROR(add_rms_norm(x, gate_up, x[0]), "add_rms_norm: residual has shape [6, 4]");
 }
 

@@ -258,7 +258,7 @@ const Fault kFaults[] = {
      [](auto& c) { break_kernel(c.ffn.gate, kUseRelu<false>); }},
     {"GateBackward", run_ffn<FFNGemm::Vendor>,
      [](auto& c) { break_kernel(c.ffn.gate, kUseRelu<true>); }},
-    {"DualProduct", run_ffn<FFNGemm::Dual>,
+    {"DualGemm", run_ffn<FFNGemm::Dual>,
      [](auto& c) { break_kernel(c.dual_gemm.forward, kDropBias); }},
 };
 
@@ -285,9 +285,9 @@ TEST_P(BrokenKernel, IsRejectedWhereTheGoodOnePasses) {
   EXPECT_THAT(warnings, ::testing::ElementsAre(HasSubstr("takes the slower composite path")));
 }
 
-TEST_F(FirstUse, TheDualProductIsGivenAlignedRows) {
+TEST_F(FirstUse, TheDualGemmIsGivenAlignedRows) {
   EditableCard checking;
-  break_kernel(checking.dual_gemm.forward, [](const kernels::ffn::DualProduct& p) {
+  break_kernel(checking.dual_gemm.forward, [](const kernels::ffn::DualGemmProblem& p) {
     for (const void* start : {p.x, p.weight}) EXPECT_EQ(reinterpret_cast<uintptr_t>(start) % 16, 0);
     EXPECT_EQ(p.width * sizeof(float) % 16, 0);
   });

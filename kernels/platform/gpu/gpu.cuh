@@ -64,7 +64,7 @@ void with_type(DType dtype, const F& body) {
     case DType::Float32: return body(float{});
     case DType::Float16: return body(Half{});
     case DType::BFloat16: return body(BFloat16{});
-    default: throw std::runtime_error("the GPU kernels do not pop_coordinate float64");
+    default: throw std::runtime_error("the GPU kernels do not take float64");
   }
 }
 

@@ -1,4 +1,4 @@
-// What all forms of the MMA has in common. tile.cuh describes the whole interface.
+// What all forms of the MMA have in common. tile.cuh describes the whole interface.
 #pragma once
 
 #include "platform/gpu/gpu.cuh"
