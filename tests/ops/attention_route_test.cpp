@@ -205,6 +205,19 @@ class Rerouted : public ::testing::Test {
                       __LINE__};
 };
 
+TEST_F(Rerouted, ABackEndWithoutAttentionHandsOverWhatItsKernelWouldKeep) {
+  kernels::KernelSet partial = *emulator::cards().front();
+  const emulator::ScopedCard card(partial);
+  const auto in = inputs(2, 1024, /*key_heads=*/1);
+  partial.planning = nullptr;
+  sparse_attention(in[0], in[1], in[2], {});
+  EXPECT_EQ(last_path().path, Path::GpuKernel);
+  partial = *emulator::cards().front();
+  partial.attention = nullptr;
+  sparse_attention(in[0], in[1], in[2], {});
+  EXPECT_EQ(last_path().path, Path::LibTorch);
+}
+
 TEST_F(Rerouted, EachFormGoesToItsKernel) {
   const auto top_left = AttentionMask::causal(Alignment::TopLeft);
   EXPECT_EQ(run(inputs(20, 30, 1), {}), kSdpa);

@@ -167,8 +167,8 @@ AttentionFacts gather_facts(const Attention& a, const MaskSource& mask, const Tr
   if (!is_gpu_platform(platform)) return f;
 
   f.direct = direct_choice(a, f.plain);
-  f.has_kernel =
-      device_planner(a.q.device()) != nullptr && f.width <= kernels::attention::kMaxGpuHeadSize;
+  f.has_kernel = missing_kernels(Path::GpuKernel, a.q.device(), Attention::families()).empty() &&
+                 f.width <= kernels::attention::kMaxGpuHeadSize;
   f.uses_matrix_units =
       a.q.scalar_type() != at::kFloat || (platform == Platform::Cuda && allows_tf32());
   const bool needs_no_array =
