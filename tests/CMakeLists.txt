@@ -61,6 +61,7 @@ hearth_add_test_objects(hearth_other_tests
   ops/graph_test.cpp
   ops/large_offsets_test.cpp
   ops/paths_test.cpp
+  ops/skeleton_test.cpp
   runtime/hardware_manager_test.cpp
   runtime/memory_reuse_test.cpp
   runtime/one_rank_test.cpp

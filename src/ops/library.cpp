@@ -14,7 +14,7 @@ Path path_named(const std::string& name) {
        {Path::Auto, Path::CpuKernel, Path::GpuKernel, Path::Composite, Path::LibTorch}) {
     if (name == to_string(path)) return path;
   }
-  TORCH_CHECK(false, "force_path: unknown path \"", name,
+  TORCH_CHECK(false, "cannot force the unknown path \"", name,
               "\"; expected auto, cpu, gpu, composite or libtorch");
 }
 
@@ -34,7 +34,11 @@ std::optional<PathRecorder>& python_recorder() {
   return recorder;
 }
 
-void start_recording_paths() { python_recorder().emplace(); }
+void start_recording_paths() {
+  TORCH_CHECK(!python_recorder().has_value(),
+              "start_recording_paths: this thread is already recording");
+  python_recorder().emplace();
+}
 
 std::vector<std::vector<std::string>> stop_recording_paths() {
   TORCH_CHECK(

@@ -76,14 +76,14 @@ bool takes_tiled_product(const OpName& op, const char* obstacle, bool faster) {
     TORCH_CHECK(forced != Path::CpuKernel || obstacle == nullptr, op.text(),
                 ": the cpu path was forced, but ", obstacle);
   }
-  const bool tiled =
-      obstacle == nullptr && (forced == Path::CpuKernel || (forced == Path::Auto && faster));
+  const bool tiled = is_tiled(forced, obstacle, faster);
   if (tiled) {
     record_path({op.text(), Path::CpuKernel, kernels_name(Path::CpuKernel, at::kCPU)});
-  } else if (forced == Path::Composite) {
-    record_path({op.text(), Path::Composite, "forced"});
+  } else if (forced == Path::Composite || forced == Path::LibTorch) {
+    record_path({op.text(), forced, "forced"});
   } else {
-    record_path({op.text(), Path::LibTorch, "mm"});
+    const char* reason = obstacle != nullptr ? obstacle : "LibTorch's is faster at this size";
+    record_path({op.text(), Path::LibTorch, reason});
   }
   return tiled;
 }

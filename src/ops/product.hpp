@@ -75,10 +75,15 @@ class TiledProduct {
   const kernels::product::Kernels* kernels_;
 };
 
-/// Whether the product `op` inside a layer is the tiled one or LibTorch's, which this records.
-/// `obstacle`, unless null, says why it cannot be the tiled one. Where it can, a forced path
-/// decides, and otherwise `faster`. A path that is forced on `op` by name and cannot run throws.
-/// One that is forced on every op does not, since a fused op on that path uses LibTorch's GEMM too.
+/// Whether to use the tiled product or LibTorch's. `obstacle`, unless null, says why the tiled one
+/// cannot run. Where it can, a forced path decides, and otherwise `faster`.
+inline bool is_tiled(Path forced, const char* obstacle, bool faster) {
+  return obstacle == nullptr && (forced == Path::CpuKernel || (forced == Path::Auto && faster));
+}
+
+/// `is_tiled` for the path that is forced on the product `op`, which this records. A path that is
+/// forced by name and cannot run throws. One that is forced on every op does not, since a fused op
+/// on that path may use LibTorch's GEMM too.
 bool takes_tiled_product(const OpName& op, const char* obstacle, bool faster);
 
 /// What keeps the tiled product from any call on `a` and `b`, or null.

@@ -36,7 +36,9 @@ Tensor norm_then_ffn(const Tensor& x) {
 std::vector<std::string> paths_of_norm_then_ffn() {
   const PathRecorder recorder;
   norm_then_ffn(at::ones({3, 8}));
-  return paths_in(recorder);
+  std::vector<std::string> lines = paths_in(recorder);
+  std::erase(lines, "ffn_product libtorch");
+  return lines;
 }
 
 TEST(Paths, OneOpIsForcedAloneAndOnlyInTheScope) {
@@ -74,7 +76,8 @@ TEST(Paths, ACheckpointReplaysUnderTheGuardsOfItsForward) {
   }();
   const PathRecorder recorder;
   out.sum().backward();
-  EXPECT_THAT(paths_in(recorder), ElementsAre("fused_rms_norm composite", "gated_ffn cpu"));
+  EXPECT_THAT(paths_in(recorder),
+              ElementsAre("fused_rms_norm composite", "gated_ffn cpu", "ffn_product libtorch"));
   EXPECT_THAT(paths_of_norm_then_ffn(), Each(EndsWith("cpu")));
 }
 
@@ -139,9 +142,35 @@ TEST_F(Products, TheProjectionTakesTheForcedPath) {
 TEST_F(Products, AProjectionThatCannotBeTiledThrowsOnlyIfForcedByName) {
   nn::GATConv conv(nn::GATConvOptions(7, 8));
   const PathGuard all(Path::CpuKernel);
+  const PathRecorder recorder;
   EXPECT_EQ(run(conv, at::randn({5, 7})).path, "gat_projection libtorch");
+  EXPECT_THAT(recorder.reports().front().detail, HasSubstr("needs a multiple of 16 channels"));
   const PathGuard own(Path::CpuKernel, "gat_projection");
   EXPECT_ERROR(run(conv, at::randn({5, 7})), "needs a multiple of 16 channels");
+}
+
+TEST_F(Products, TheFfnsProductTakesTheForcedPath) {
+  for (const auto& [tokens, usual] : {std::pair{1, "libtorch"}, {97, "libtorch"}, {600, "cpu"}}) {
+    const auto in =
+        leaves({at::randn({tokens, 16}), at::randn({64, 16}), at::randn({16, 32})}, at::kCPU);
+    const auto run_ffn = [&](Path path) -> Run {
+      const PathGuard guard(path, "ffn_product");
+      const PathRecorder recorder;
+      const HostWaits seen;
+      std::vector<Tensor> results = with_gradients({gated_ffn(in[0], in[1], in[2])}, in);
+      EXPECT_EQ(last_path().op, "gated_ffn");
+      return {std::move(results), paths_in(recorder).back(), seen.calls("aten::mm")};
+    };
+    EXPECT_EQ(run_ffn(Path::Auto).path, c10::str("ffn_product ", usual));
+    const Run plain = run_ffn(Path::LibTorch);
+    const Run tiled = run_ffn(Path::CpuKernel);
+    EXPECT_EQ(tiled.path, "ffn_product cpu");
+    EXPECT_GT(plain.libtorch_products, 0);
+    EXPECT_EQ(tiled.libtorch_products, 0);
+    expect_all_close(tiled.results, plain.results, 2e-5);
+  }
+  const PathGuard guard(Path::CpuKernel, "ffn_product");
+  EXPECT_ERROR(norm_then_ffn(at::ones({3, 8})), "needs widths that are multiples of 16");
 }
 
 TEST_F(Products, TheSparseProductTakesTheForcedPath) {
@@ -210,7 +239,7 @@ TEST(PartialBackEnd, FallsBackForTheMissingFamilyAlone) {
     expect_all_close(call_every_op(), expected, 2e-3);
     std::vector<std::string> fallbacks;
     for (const PathReport& report : recorder.reports()) {
-      if (report.op == "gat_projection" || report.path == Path::GpuKernel) continue;
+      if (report.path == Path::LibTorch || report.path == Path::GpuKernel) continue;
       EXPECT_EQ(report.detail, reason);
       fallbacks.push_back(report.op);
     }

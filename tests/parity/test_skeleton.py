@@ -100,6 +100,8 @@ def test_paths_are_forced_for_one_op_and_recorded():
     assert ops.force_path_for("gated_ffn", "composite") is None
     try:
         ops.start_recording_paths()
+        with pytest.raises(RuntimeError, match="already recording"):
+            ops.start_recording_paths()
         norm(torch.float32)
         ffn(torch.float32)
         rows = ops.stop_recording_paths()

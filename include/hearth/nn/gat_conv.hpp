@@ -157,11 +157,12 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
         x_src, (lin ? lin : lin_src)->weight, att_src, shared ? att_dst : at::Tensor());
     const at::Tensor messages = features.view({graph.num_src(), heads, options.out_channels()});
     if (!shared)
-      score_dst = hearth::detail::gat_scores(x_dst, (lin ? lin : lin_dst)->weight, att_dst);
+      score_dst = hearth::detail::project_scores(x_dst, (lin ? lin : lin_dst)->weight, att_dst);
     GATAggregateOptions aggregate{.negative_slope = options.negative_slope(),
                                   .dropout_p = is_training() ? options.dropout() : 0.0};
     if (edge_attr.defined()) {
-      aggregate.edge_score = hearth::detail::gat_scores(prepared.attr, lin_edge->weight, att_edge);
+      aggregate.edge_score =
+          hearth::detail::project_scores(prepared.attr, lin_edge->weight, att_edge);
     }
     if (edge_weight.defined()) aggregate.edge_weight = prepared.weight.to(score_src.scalar_type());
 

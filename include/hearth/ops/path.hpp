@@ -63,8 +63,8 @@ class PathGuard {
   /// For every op.
   explicit PathGuard(Path path) : previous_(detail::exchange_forced_path(path)) {}
 
-  /// For the op that reports itself as `op`, such as "gated_ffn". This comes before a path that is
-  /// forced for every op, so `Path::Auto` exempts `op` from that. Throws if there is no such op.
+  /// For the op that reports itself as `op`, such as "gated_ffn". This takes precedence over a
+  /// guard for every op, so `Path::Auto` exempts `op` from that. Throws if there is no such op.
   PathGuard(Path path, std::string op)
       : previous_(detail::exchange_forced_path(op, path)), op_(std::move(op)) {}
 
@@ -92,7 +92,8 @@ class HEARTH_API PathRecorder {
   PathRecorder(const PathRecorder&) = delete;
   PathRecorder& operator=(const PathRecorder&) = delete;
 
-  /// One for each forward call, in order. A call's backward takes the same path.
+  /// One for each forward call, in order. A call's backward takes the same path. The calls that a
+  /// checkpoint repeats are listed again where backward runs on this thread, as on the CPU.
   [[nodiscard]] const std::vector<PathReport>& reports() const { return recording_.reports; }
 
  private:

@@ -45,7 +45,9 @@ struct Attention {
                            {"scale", &Attention::scale},
                            {"dropout_p", &Attention::dropout_p}},
             .results = {{"out", &Results::out, Gradient::Always, Saved::Yes},
-                        {"stats", &Results::stats, Gradient::None, Saved::Yes}}};
+                        {"stats", &Results::stats, Gradient::None, Saved::Yes}},
+            .composite_backward = &Attention::composite_backward,
+            .route_gradients = &Attention::route_gradients};
   }
 
   /// The plan's tensors by name.

@@ -141,7 +141,7 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList 
   }
   call.seed = draw_seed(dropout_p, q);
   call.bias_source = link_to_source(call.bias);
-  return run_prepared(kSparseAttention, call).out;
+  return run_on(path_for(kSparseAttention, call), call).out;
 }
 
 /// Hands a call to LibTorch before its mask is planned. Undefined if the call stays with Hearth.

@@ -15,8 +15,9 @@ struct Ffn {
   bool residual = false;
   int64_t activation = 0;  ///< A `hearth::Activation`.
   double eps = 0;
-  bool saves_pre = false;  ///< If not, backward computes the pre-activations again.
-  bool dual = false;       ///< Whether the first product and the gate are one GPU kernel.
+  bool saves_pre = false;    ///< If not, backward computes the pre-activations again.
+  bool dual = false;         ///< Whether the first product and the gate are one GPU kernel.
+  int64_t product_path = 0;  ///< The `Path` that is forced on the products.
 
   struct Results {
     Tensor out = {};
@@ -36,7 +37,8 @@ struct Ffn {
                        {"activation", &Ffn::activation},
                        {"eps", &Ffn::eps},
                        {"saves_pre", &Ffn::saves_pre},
-                       {"dual", &Ffn::dual}},
+                       {"dual", &Ffn::dual},
+                       {"product_path", &Ffn::product_path}},
         .results = {{"out", &Results::out}, {"pre", &Results::pre, Gradient::None, Saved::Yes}}};
   }
 
@@ -48,6 +50,9 @@ struct Ffn {
   [[nodiscard]] TrialCall<Ffn> trial() const;
 
   // In launch.cpp.
+  /// Why the tiled product cannot stand in for LibTorch's GEMM, or null; and whether it is faster.
+  [[nodiscard]] const char* tiled_obstacle() const;
+  [[nodiscard]] bool tiled_is_faster() const;
   [[nodiscard]] Results empty_results(const at::TensorOptions& options) const;
   [[nodiscard]] Families families() const;
   void forward(const KernelLaunch& launch, const Results& results) const;

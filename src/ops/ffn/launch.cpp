@@ -22,14 +22,10 @@ Tensor with_aligned_rows(const Tensor& matrix) {
                                  : at::constant_pad_nd(matrix, {0, width - matrix.size(1)});
 }
 
-/// The tiled product, where it beats LibTorch's GEMM.
 std::optional<TiledProduct> tiled_product_for(const KernelLaunch& launch, const Ffn& call) {
-  // Forward transposes the weights for it, which fewer tokens than this do not repay.
-  constexpr int64_t kLeastTokens = 512;
-  const Tensor& weight = call.w_down;
-  const bool faster = stays_in_cache(weight) && TiledProduct::takes_weight(weight) &&
-                      call.x.numel() >= kLeastTokens * weight.size(0);
-  return faster ? TiledProduct::of(launch) : std::nullopt;
+  const bool tiled =
+      is_tiled(path_from(call.product_path), call.tiled_obstacle(), call.tiled_is_faster());
+  return tiled ? TiledProduct::of(launch) : std::nullopt;
 }
 
 /// One direction of one call, with its dense operands and the buffers for its tiles.
@@ -195,6 +191,20 @@ class FfnPass {
 bool has_work(const Ffn& call) { return call.x.numel() > 0 && call.w_down.numel() > 0; }
 
 }  // namespace
+
+const char* Ffn::tiled_obstacle() const {
+  if (is_gpu(x.device())) return "its kernel is for the CPU";
+  if (x.scalar_type() != at::kFloat) return "its kernel is for float32";
+  if (!TiledProduct::takes_weight(w_down))
+    return "its kernel needs widths that are multiples of 16";
+  return stays_in_cache(w_down) ? nullptr : "the weights are too large to stay in cache";
+}
+
+bool Ffn::tiled_is_faster() const {
+  // Forward transposes the weights for it, which fewer tokens than this do not repay.
+  constexpr int64_t kLeastTokens = 512;
+  return x.numel() >= kLeastTokens * w_down.size(0);
+}
 
 Ffn::Results Ffn::empty_results(const at::TensorOptions& options) const {
   c10::SymInt tokens = 1;

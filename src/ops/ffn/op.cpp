@@ -6,12 +6,14 @@
 
 #include "ops/ffn/ffn.hpp"
 #include "ops/norm/norm.hpp"
+#include "ops/product.hpp"
 
 namespace hearth {
 namespace detail {
 namespace {
 
 const OpName kGatedFfn("gated_ffn");
+const OpName kFfnProduct("ffn_product");
 
 // In the order of the enums.
 constexpr std::array<std::string_view, 4> kActivations{"silu", "gelu", "gelu_tanh", "relu"};
@@ -51,11 +53,16 @@ Tensor run_ffn(const Tensor& x, const Tensor& w_gate_up, const Tensor& w_down,
                    .saves_pre = !recompute && at::GradMode::is_enabled(),
                    .dual = static_cast<FFNGemm>(index_in(kGemms, "gemm", gemm)) == FFNGemm::Dual});
   TORCH_CHECK(!call.dual || is_gpu(x.device()),
-              "gated_ffn: the dual product is for GPUs, but x is on ", x.device());
+              "gated_ffn: the dual GEMM is for GPUs, but x is on ", x.device());
   // If autocast rounded x, the residual is added afterwards, so that it keeps its precision.
   const bool rounded = call.x.scalar_type() != x.scalar_type();
   call.residual = residual && !rounded;
-  const Tensor out = run_prepared(kGatedFfn, call).out;
+  const Path path = path_for(kGatedFfn, call);
+  // The private ops decide again from this, since a traced call does not know its sizes yet.
+  call.product_path = static_cast<int64_t>(forced_path(kFfnProduct));
+  if (path != Path::Composite && holds_data(x))
+    takes_tiled_product(kFfnProduct, call.tiled_obstacle(), call.tiled_is_faster());
+  const Tensor out = run_on(path, call).out;
   return residual && rounded ? x.add(out) : out;
 }
 

@@ -25,7 +25,7 @@ auto aggregate(const Tensor& x, const Tensor& score_src, const Tensor& score_dst
                           .dropout_p = dropout_p,
                           .with_attention = WithAttention});
   call.seed = draw_seed(dropout_p, x);
-  const Gat::Results results = run_prepared(kGatAggregate, call);
+  const Gat::Results results = run_on(path_for(kGatAggregate, call), call);
   if constexpr (WithAttention) {
     return std::tuple(results.out, results.attention);
   } else {

@@ -206,7 +206,7 @@ Tensor project_linear(const Tensor& x, const Tensor& weight) {
   return to_autocast_type(full_precision_linear(x, weight).to(weight.scalar_type()));
 }
 
-Tensor gat_scores(const Tensor& x, const Tensor& weight, const Tensor& attention) {
+Tensor project_scores(const Tensor& x, const Tensor& weight, const Tensor& attention) {
   // A float32 copy of a wide half-precision `x` costs a GPU more than its projection.
   if (is_gpu(x.device()) && x.scalar_type() != accumulator_type(x.scalar_type()) &&
       2 * x.size(1) >= weight.size(0)) {
@@ -229,7 +229,7 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
   if (is_gpu(x.device())) {
     const Tensor features = project_linear(x, weight);
     auto [score_src, score_dst] =
-        head_scores(features.unflatten(1, {heads, att_src.size(2)}), att_src, att_dst);
+        gat_scores(features.unflatten(1, {heads, att_src.size(2)}), att_src, att_dst);
     return {features, std::move(score_src), std::move(score_dst)};
   }
   const Tensor attention = att_dst.defined() ? at::cat({att_src, att_dst}) : att_src;
@@ -237,7 +237,7 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
     const bool full_precision = !rounded && x.scalar_type() == weight.scalar_type() &&
                                 x.scalar_type() == accumulator_type(x.scalar_type());
     if (!full_precision)
-      return split_sides(project_linear(x, weight), gat_scores(x, weight, attention), heads);
+      return split_sides(project_linear(x, weight), project_scores(x, weight, attention), heads);
     const variable_list both =
         FeaturesAndScores::apply(x, weight, folded_weight(weight, attention), tiled);
     return split_sides(both[0], both[1], heads);

@@ -26,7 +26,7 @@ struct DenseScores {
   }
 };
 
-struct HeadScores {
+struct GatScores {
   Tensor x = {};
   Tensor att_src = {};
   Tensor att_dst = {};
@@ -36,11 +36,11 @@ struct HeadScores {
     Tensor score_dst = {};
   };
 
-  static Signature<HeadScores> signature() {
+  static Signature<GatScores> signature() {
     return {.name = "gat_scores",
-            .inputs = {{"x", &HeadScores::x},
-                       {"att_src", &HeadScores::att_src},
-                       {"att_dst", &HeadScores::att_dst}},
+            .inputs = {{"x", &GatScores::x},
+                       {"att_src", &GatScores::att_src},
+                       {"att_dst", &GatScores::att_dst}},
             .attributes = {},
             .results = {{"score_src", &Results::score_src}, {"score_dst", &Results::score_dst}}};
   }
@@ -58,6 +58,8 @@ struct HeadScores {
     check_vectors("att_src", att_src);
     if (att_dst.defined()) check_vectors("att_dst", att_dst);
   }
+
+  static std::string obstacle() { return {}; }
 
   [[nodiscard]] Results composite() const {
     const at::ScalarType type = accumulator_type(x.scalar_type());
@@ -95,8 +97,8 @@ struct HeadScores {
     launch.kernels().gat_scores->forward(problem, launch.stream());
   }
 
-  [[nodiscard]] HeadScores backward(const KernelLaunch& launch,
-                                    const Backward<HeadScores>& given) const {
+  [[nodiscard]] GatScores backward(const KernelLaunch& launch,
+                                   const Backward<GatScores>& given) const {
     if (x.numel() == 0) return {};
     const DenseScores operands = as_dense();
     kernels::gat::Scores problem = operands.problem();
@@ -119,27 +121,27 @@ struct HeadScores {
   }
 
   /// It loads whole packs if this call does, and has more nodes than one partial sum takes.
-  [[nodiscard]] TrialCall<HeadScores> trial() const {
+  [[nodiscard]] TrialCall<GatScores> trial() const {
     constexpr int64_t kAlignedChannels = 24;
     constexpr int64_t kUnalignedChannels = 67;
     const int64_t channels =
         values_per_load(x, x.size(2)) > 1 ? kAlignedChannels : kUnalignedChannels;
     return {{channels}, [channels](TrialData& data) {
               constexpr int64_t kHeads = 3;
-              return HeadScores{data.input({kernels::gat::kScoreRows + 3, kHeads, channels}),
-                                data.input({1, kHeads, channels}),
-                                data.input({1, kHeads, channels})};
+              return GatScores{data.input({kernels::gat::kScoreRows + 3, kHeads, channels}),
+                               data.input({1, kHeads, channels}),
+                               data.input({1, kHeads, channels})};
             }};
   }
 };
 
-const PrivateOps<HeadScores> kHeadScoresOps;
+const PrivateOps<GatScores> kGatScoresOps;
 
 }  // namespace
 
-std::tuple<Tensor, Tensor> head_scores(const Tensor& x, const Tensor& att_src,
-                                       const Tensor& att_dst) {
-  auto [score_src, score_dst] = run_op(kGatScores, HeadScores{x, att_src, att_dst});
+std::tuple<Tensor, Tensor> gat_scores(const Tensor& x, const Tensor& att_src,
+                                      const Tensor& att_dst) {
+  auto [score_src, score_dst] = run_op(kGatScores, GatScores{x, att_src, att_dst});
   return {std::move(score_src), std::move(score_dst)};
 }
 

@@ -28,7 +28,9 @@ struct Norm {
     return {.name = "norm",
             .inputs = {{"x", &Norm::x}, {"residual", &Norm::residual}, {"weight", &Norm::weight}},
             .attributes = {{"eps", &Norm::eps}, {"with_sum", &Norm::with_sum}},
-            .results = {{"out", &Results::out}, {"sum", &Results::sum, Gradient::IfUsed}}};
+            .results = {{"out", &Results::out}, {"sum", &Results::sum, Gradient::IfUsed}},
+            .saved_call = &Norm::saved_call,
+            .route_gradients = &Norm::route_gradients};
   }
 
   void autocast() {
@@ -47,6 +49,8 @@ struct Norm {
     check.same_type("residual", residual);
     check.shape("residual", residual, x.sym_sizes(), "like x");
   }
+
+  static std::string obstacle() { return {}; }
 
   [[nodiscard]] Results composite() const {
     const Tensor sum = residual.defined() ? x.add(residual) : x;

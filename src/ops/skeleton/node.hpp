@@ -8,13 +8,6 @@
 
 namespace hearth::detail {
 
-/// The gradients of a call's inputs, as the skeleton makes them. See `route_gradients` in op.hpp.
-template <class Op>
-using UsualBackward = c10::function_ref<Op(const Op& call)>;
-
-template <class Op>
-concept HasCompositeBackward = requires { &Op::composite_backward; };
-
 /// Which of an op's inputs or results a call has. An autograd function takes and gives only those.
 class Presence {
  public:
@@ -71,7 +64,9 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
                                Path path, Presence* made) {
     const Signature<Op>& signature = signature_of<Op>();
     const Results results = results_without_graph(call, path);
-    const Op& kept = call_to_save(call, results);
+    std::optional<Op> cheaper;
+    if (signature.saved_call != nullptr) cheaper = (call.*signature.saved_call)(results);
+    const Op& kept = cheaper ? *cheaper : call;
     variable_list saved = to_list(kept, signature.inputs);
     variable_list not_differentiable;
     for (const auto& result : signature.results) {
@@ -108,14 +103,12 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
     const Results grad =
         from_list(Results(), signature.results, made.spread(grad_list, signature.results.size()));
 
+    const NoAutocast no_autocast;
     Op grads;
     if (std::ranges::any_of(grad_list, &Tensor::defined)) {
       const auto usual = [&](const Op& which) { return gradients(which, saved, grad, path); };
-      if constexpr (requires { &Op::route_gradients; }) {
-        grads = call.route_gradients(grad, usual);
-      } else {
-        grads = usual(call);
-      }
+      const auto route = signature.route_gradients;
+      grads = route != nullptr ? (call.*route)(grad, usual) : usual(call);
     }
     variable_list result = given.select(to_list(grads, signature.inputs));
     result.insert(result.end(), 3, Tensor());  // For `call`, `path` and `made`.
@@ -124,17 +117,9 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
 
  private:
   static Results results_without_graph(const Op& call, Path path) {
-    if (HasCompositeBackward<Op> && path == Path::Composite) return call.composite();
+    if (path == Path::Composite) return call.composite();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return call_forward_op(call, path);
-  }
-
-  static decltype(auto) call_to_save(const Op& call, const Results& results) {
-    if constexpr (requires { &Op::saved_call; }) {
-      return call.saved_call(results);
-    } else {
-      return call;
-    }
   }
 
   static Op gradients(const Op& call, const Results& saved, const Results& grad, Path path) {
@@ -149,18 +134,14 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
   }
 
   static Op composite_gradients(const Op& call, const Results& grad) {
-    const NoAutocast no_autocast;
-    if constexpr (HasCompositeBackward<Op>) {
-      return call.composite_backward(grad);
-    } else {
-      const Signature<Op>& signature = signature_of<Op>();
-      const auto composite = [&](const variable_list& inputs) {
-        return to_list(from_list(call, signature.inputs, inputs).composite(), signature.results);
-      };
-      return from_list(Op(), signature.inputs,
-                       differentiable_gradients(to_list(call, signature.inputs),
-                                                to_list(grad, signature.results), composite));
-    }
+    const Signature<Op>& signature = signature_of<Op>();
+    if (signature.composite_backward != nullptr) return (call.*signature.composite_backward)(grad);
+    const auto composite = [&](const variable_list& inputs) {
+      return to_list(from_list(call, signature.inputs, inputs).composite(), signature.results);
+    };
+    return from_list(Op(), signature.inputs,
+                     differentiable_gradients(to_list(call, signature.inputs),
+                                              to_list(grad, signature.results), composite));
   }
 };
 

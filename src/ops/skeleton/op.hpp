@@ -3,20 +3,10 @@
 // An op is a struct whose fields are the arguments of one call, with the members that `FusedOp`
 // lists. From those the skeleton makes the private ops with their meta kernels, the autograd node,
 // the second derivative, the choice of a path and the first-use check. Autocast is off in every
-// member but `autocast`.
+// member that computes.
 //
-// An op may also have these members:
-//
-//   std::string obstacle() const
-//     Why no kernel takes this call, which then goes to the composite path. Empty if one does.
-//   Op composite_backward(const Results& grad) const
-//     For an op whose composite form would hold too much if autograd recorded it. The composite
-//     path then saves the inputs alone. In grad mode the gradients must be differentiable.
-//   Op saved_call(const Results&) const
-//     A call with the same gradients that holds fewer tensors, to be saved in this one's place.
-//   Op route_gradients(const Results& grad, UsualBackward<Op> usual) const
-//     Stands in for backward, above the dispatcher, where a gradient is simply passed on or belongs
-//     to another input. It may call `usual`.
+// The same struct carries gradients. Each input's field then holds the gradient of that input, and
+// the attributes mean nothing.
 #pragma once
 
 #include "ops/dispatch.hpp"
@@ -35,24 +25,26 @@ template <class Op>
 concept FusedOp = requires(Op& changed, const Op& call, const typename Op::Results& results,
                            const KernelLaunch& launch, const Backward<Op>& backward,
                            const at::TensorOptions& options) {
-  // The names of the fields.
+  // Names each field, as a tensor or as an attribute. signature.hpp has the types of those.
   { Op::signature() } -> std::same_as<Signature<Op>>;
   // Casts the inputs. It is called only where autocast is on, and before `check`.
   changed.autocast();
   // Throws unless the arguments fit each other. It reads no tensor's values.
   call.check();
+  // Why no kernel takes this call, which then goes to the composite path. Empty if one does.
+  { call.obstacle() } -> std::same_as<std::string>;
   // The differentiable results through plain ATen calls. This is the fallback, the reference for
   // the tests and the first-use check, and the source of the second derivative.
   { call.composite() } -> std::same_as<typename Op::Results>;
   // Allocates the results, from symbolic sizes and from `options`, which has the first input's
   // type.
   { call.empty_results(options) } -> std::same_as<typename Op::Results>;
-  // The families of kernels that `forward` and `backward` launch.
+  // Every family of kernels that `forward` and `backward` launch. The others' tables may be null.
   { call.families() } -> std::same_as<Families>;
   // Fills the results. Tensors may be empty.
   call.forward(launch, results);
-  // The gradient of each wanted input, in that input's field and shape, and in any float type. One
-  // that is left undefined is zero.
+  // The gradient of each wanted input, in any float type. It is a new tensor of the input's shape,
+  // contiguous or as the input's `empty_gradient` lays it out. One that is left undefined is zero.
   { call.backward(launch, backward) } -> std::same_as<Op>;
   // What a GPU must get right before it is trusted with calls like this one.
   { call.trial() } -> std::same_as<TrialCall<Op>>;
@@ -92,14 +84,13 @@ Op prepared(Op call) {
   return call;
 }
 
+/// Runs a `prepared` call, and records it in the autograd graph.
 template <FusedOp Op>
 typename Op::Results run_on(Path path, const Op& call) {
+  const NoAutocast no_autocast;
   if (path != Path::Composite) return call_forward_op(call, path);
-  if constexpr (HasCompositeBackward<Op>) {
-    return OpNode<Op>::run(call, path);
-  } else {
-    return call.composite();
-  }
+  if (signature_of<Op>().composite_backward != nullptr) return OpNode<Op>::run(call, path);
+  return call.composite();
 }
 
 template <FusedOp Op>
@@ -115,20 +106,18 @@ Trial trial_for(const Op& call) {
           }};
 }
 
-/// Chooses the path of a `prepared` call, reports that under `name`, and runs it.
+/// Chooses the path of a `prepared` call, and reports that under `name`.
 template <FusedOp Op>
-typename Op::Results run_prepared(const OpName& name, const Op& call) {
-  const NoAutocast no_autocast;
-  std::string obstacle;
-  if constexpr (requires { &Op::obstacle; }) obstacle = call.obstacle();
+Path path_for(const OpName& name, const Op& call) {
   const auto trial = [&] { return trial_for(call); };
-  return run_on(choose_path(name, first_input(call), call.families(), std::move(obstacle), trial),
-                call);
+  return choose_path(name, first_input(call), call.families(), call.obstacle(), trial);
 }
 
+/// `prepared`, `path_for` and `run_on`. An op that has work to do between them calls them itself.
 template <FusedOp Op>
 typename Op::Results run_op(const OpName& name, Op call) {
-  return run_prepared(name, prepared(std::move(call)));
+  const Op ready = prepared(std::move(call));
+  return run_on(path_for(name, ready), ready);
 }
 
 }  // namespace hearth::detail

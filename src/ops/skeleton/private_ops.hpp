@@ -19,7 +19,7 @@ namespace hearth::detail {
 /// What an op's `backward` is given.
 template <class Op>
 struct Backward {
-  typename Op::Results saved;  ///< The results that the signature marks as saved.
+  typename Op::Results saved;  ///< A result is undefined here unless it is `Saved::Yes`.
   typename Op::Results grad;   ///< The gradient of each result.
   c10::List<bool> wanted;      ///< For each input of the signature, whether it needs a gradient.
 
@@ -34,6 +34,8 @@ PrivateSchemas private_schemas() {
   // In the order of the alternatives of `Attribute::member`.
   constexpr std::array kAttributeTypes{"bool", "int", "float", "Tensor[]"};
   const Signature<Op>& signature = signature_of<Op>();
+  TORCH_INTERNAL_ASSERT(lists_every_field(signature), "the signature of the op ", signature.name,
+                        " must name each of its fields and results exactly once");
   PrivateSchemas schemas{.name = signature.name};
   for (const auto& input : signature.inputs) schemas.inputs.emplace_back(input.name);
   for (const auto& attribute : signature.attributes) {

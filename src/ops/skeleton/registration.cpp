@@ -60,7 +60,9 @@ torch::Library register_private_ops(const PrivateSchemas& schemas, const Private
 
 c10::OperatorHandle find_private_op(const char* name, const char* direction) {
   const std::string qualified = c10::str("hearth::_", name, "_", direction);
-  return c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "");
+  const auto op = c10::Dispatcher::singleton().findSchema({qualified, ""});
+  TORCH_INTERNAL_ASSERT(op.has_value(), "no PrivateOps object registers ", qualified);
+  return *op;
 }
 
 c10::OperatorHandle register_public_op(torch::Library& library, const char* schema,
@@ -111,10 +113,15 @@ void ResultCheck::operator()(const Tensor& given, const char* prefix, bool requi
 
 Tensor as_gradient_of(const Tensor& input, const Tensor& grad,
                       Tensor (*empty_gradient)(const Tensor&)) {
-  if (grad.defined())
-    return grad.scalar_type() == input.scalar_type() ? grad : grad.to(input.scalar_type());
-  return empty_gradient != nullptr ? empty_gradient(input).zero_()
-                                   : input.new_zeros_symint(input.sym_sizes());
+  if (!grad.defined()) {
+    return empty_gradient != nullptr ? empty_gradient(input).zero_()
+                                     : input.new_zeros_symint(input.sym_sizes());
+  }
+  // The meta kernel promises this, and compiled graphs rely on it.
+  TORCH_INTERNAL_ASSERT(grad.sizes() == input.sizes(), "a gradient has shape ", grad.sizes(),
+                        " but its input has ", input.sizes());
+  const Tensor laid_out = empty_gradient != nullptr ? grad : grad.contiguous();
+  return grad.scalar_type() == input.scalar_type() ? laid_out : laid_out.to(input.scalar_type());
 }
 
 }  // namespace hearth::detail

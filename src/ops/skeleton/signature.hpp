@@ -4,6 +4,7 @@
 
 #include <ATen/core/ivalue.h>
 #include <ATen/core/stack.h>
+#include <c10/util/FunctionRef.h>
 
 #include <variant>
 
@@ -20,7 +21,7 @@ struct Input {
   Tensor (*empty_gradient)(const Tensor& input) = nullptr;
 };
 
-/// A scalar, or a plan. Neither has a gradient.
+/// A `bool`, an `int64_t`, a `double`, or a plan. None of these has a gradient.
 template <class Op>
 struct Attribute {
   const char* name;
@@ -46,15 +47,66 @@ struct Result {
   Saved saved = Saved::No;
 };
 
+/// Gives the gradients of a call's inputs, as the skeleton makes them.
+template <class Op>
+using UsualBackward = c10::function_ref<Op(const Op& call)>;
+
 template <class Op>
 struct Signature {
+  using Results = typename Op::Results;
+
   /// The private ops are `hearth::_<name>_forward` and `hearth::_<name>_backward`.
   const char* name;
   /// The first one is never left out, and gives the call's device and type.
   std::vector<Input<Op>> inputs;
   std::vector<Attribute<Op>> attributes;
   std::vector<Result<Op>> results;
+
+  // Most ops need none of these members.
+
+  /// For an op whose composite form would hold too much if autograd recorded it. The composite path
+  /// then saves the inputs alone. In grad mode the gradients must be differentiable.
+  Op (Op::*composite_backward)(const Results& grad) const = nullptr;
+  /// A call with the same gradients that holds fewer tensors, to be saved in this one's place.
+  Op (Op::*saved_call)(const Results& results) const = nullptr;
+  /// Stands in for backward, above the dispatcher, where a gradient is simply passed on or belongs
+  /// to another input. It may call `usual`.
+  Op (Op::*route_gradients)(const Results& grad, UsualBackward<Op> usual) const = nullptr;
 };
+
+/// Converts to the type of any field. It is only ever named, in `field_count`.
+struct AnyField {
+  template <class T>
+  operator T() const;  // NOLINT(google-explicit-constructor)
+};
+
+/// How many fields a plain struct has: the most values that can stand in its braces.
+template <class Struct, class... Fields>
+constexpr size_t field_count() {
+  if constexpr (requires { Struct{Fields{}..., AnyField{}}; }) {
+    return field_count<Struct, Fields..., AnyField>();
+  } else {
+    return sizeof...(Fields);
+  }
+}
+
+template <class Field>
+size_t count_distinct(const std::vector<Field>& fields) {
+  return std::ranges::count_if(fields, [&](const Field& field) {
+    return &*std::ranges::find(fields, field.member, &Field::member) == &field;
+  });
+}
+
+/// Whether the signature names each field exactly once. One that it left out would never reach the
+/// kernels, which would silently run with its default.
+template <class Op>
+bool lists_every_field(const Signature<Op>& signature) {
+  const size_t arguments = signature.inputs.size() + signature.attributes.size();
+  return arguments == field_count<Op>() &&
+         arguments == count_distinct(signature.inputs) + count_distinct(signature.attributes) &&
+         signature.results.size() == field_count<typename Op::Results>() &&
+         signature.results.size() == count_distinct(signature.results);
+}
 
 template <class Op>
 const Signature<Op>& signature_of() {

@@ -17,10 +17,10 @@ HEARTH_API at::Tensor project_linear(const at::Tensor& x, const at::Tensor& weig
 
 /// For `x` [N, I], `weight` [H * C, I] and `attention` [1, H, C]: the dot product of each head of
 /// `project_linear(x, weight)` with its attention vector, as a rule without making that product.
-HEARTH_API at::Tensor gat_scores(const at::Tensor& x, const at::Tensor& weight,
-                                 const at::Tensor& attention);
+HEARTH_API at::Tensor project_scores(const at::Tensor& x, const at::Tensor& weight,
+                                     const at::Tensor& attention);
 
-/// `project_linear` and `gat_scores` together, which shares work. `att_dst` may be undefined.
+/// `project_linear` and `project_scores` together, which shares work. `att_dst` may be undefined.
 HEARTH_API GatProjection gat_project(const at::Tensor& x, const at::Tensor& weight,
                                      const at::Tensor& att_src, const at::Tensor& att_dst);
 
