@@ -48,7 +48,8 @@ PathRecorder::~PathRecorder() {
 
 namespace detail {
 
-OpName::OpName(const char* text) : text_(text), index_(op_names().size()) {
+OpName::OpName(const char* text, const OpName* part_of)
+    : text_(text), index_(op_names().size()), part_of_(part_of) {
   TORCH_INTERNAL_ASSERT(index_ < ForcedPaths::kMaxOps);
   op_names().emplace_back(text);
 }
@@ -69,7 +70,8 @@ std::optional<Path> exchange_forced_path(const std::string& op, std::optional<Pa
 
 Path forced_path(const OpName& op) {
   const ForcedPaths& paths = forced_paths();
-  return paths.for_one.at(op.index()).value_or(paths.for_all);
+  if (const std::optional<Path> own = paths.for_one.at(op.index())) return *own;
+  return op.part_of() != nullptr ? forced_path(*op.part_of()) : paths.for_all;
 }
 
 bool is_forced_by_name(const OpName& op) {

@@ -12,14 +12,17 @@ namespace hearth::detail {
 /// known to `PathGuard`.
 class OpName {
  public:
-  explicit OpName(const char* text);
+  /// A step that is `part_of` an op follows that op's forced path, unless it has one of its own.
+  explicit OpName(const char* text, const OpName* part_of = nullptr);
   [[nodiscard]] const char* text() const { return text_; }
   /// Its place in `ForcedPaths::for_one`.
   [[nodiscard]] size_t index() const { return index_; }
+  [[nodiscard]] const OpName* part_of() const { return part_of_; }
 
  private:
   const char* text_;
   size_t index_;
+  const OpName* part_of_;
 };
 
 /// The path that this thread forces on `op`, by name or on every op.

@@ -13,7 +13,7 @@ namespace detail {
 namespace {
 
 const OpName kGatedFfn("gated_ffn");
-const OpName kFfnProduct("ffn_product");
+const OpName kFfnProduct("ffn_product", &kGatedFfn);
 
 // In the order of the enums.
 constexpr std::array<std::string_view, 4> kActivations{"silu", "gelu", "gelu_tanh", "relu"};
