@@ -114,14 +114,14 @@ Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
   return buffer;
 }
 
-Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype) {
-  if (!given(tensor)) return {};
-  if (tensor->scalar_type() == dtype && tensor->is_contiguous() &&
-      (!holds_data(*tensor) ||
-       reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % kPackBytes == 0)) {
-    return *tensor;
+Tensor dense(const Tensor& tensor, at::ScalarType dtype) {
+  if (!tensor.defined()) return {};
+  if (tensor.scalar_type() == dtype && tensor.is_contiguous() &&
+      (!holds_data(tensor) ||
+       reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kPackBytes == 0)) {
+    return tensor;
   }
-  return new_buffer(tensor->sym_sizes(), tensor->options().dtype(dtype)).copy_(*tensor);
+  return new_buffer(tensor.sym_sizes(), tensor.options().dtype(dtype)).copy_(tensor);
 }
 
 Tensor as_rows(const Tensor& tensor) {
@@ -134,14 +134,13 @@ Tensor draw_seed(double p, const Tensor& like) {
   return at::randint(std::numeric_limits<int64_t>::max(), {1}, like.options().dtype(at::kLong));
 }
 
-kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p,
-                                  const OptionalTensor& seed) {
+kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p, const Tensor& seed) {
   if (p == 0) return {};
-  TORCH_CHECK(given(seed), check.op(), ": dropout needs a seed");
-  check.placed("seed", *seed);
-  check.shape("seed", *seed, {1}, "one int64");
+  TORCH_CHECK(seed.defined(), check.op(), ": dropout needs a seed");
+  check.placed("seed", seed);
+  check.shape("seed", seed, {1}, "one int64");
   kernels::DropoutRate rate = rate_of(p);
-  rate.seed = seed->const_data_ptr<int64_t>();
+  rate.seed = seed.const_data_ptr<int64_t>();
   return rate;
 }
 

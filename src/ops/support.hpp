@@ -97,8 +97,8 @@ kernels::DType kernel_type(at::ScalarType dtype);
 /// are several times cheaper to touch first, and to gather from.
 Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options);
 
-/// `tensor` as a contiguous, 16-byte aligned array of `dtype`. What is not given stays undefined.
-Tensor dense(const OptionalTensor& tensor, at::ScalarType dtype);
+/// `tensor` as a contiguous, 16-byte aligned array of `dtype`. What is undefined stays so.
+Tensor dense(const Tensor& tensor, at::ScalarType dtype);
 
 /// [..., D] as a dense [rows, D]. What is undefined stays so.
 Tensor as_rows(const Tensor& tensor);
@@ -114,7 +114,7 @@ inline void* write_pointer(const Tensor& tensor) {
 /// A fresh seed from LibTorch's generator, on the device of `like`. Undefined where `p` is zero.
 Tensor draw_seed(double p, const Tensor& like);
 
-kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p, const OptionalTensor& seed);
+kernels::DropoutRate dropout_rate(const ArgumentCheck& check, double p, const Tensor& seed);
 
 /// The kernels' dropout factors, in plain ATen. `rows` and `columns` are int64 and broadcast.
 Tensor dropout_factors(const Tensor& rows, const Tensor& columns, const Tensor& seed, double p,
