@@ -53,15 +53,16 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
   static Results run(const Op& call, Path path) {
     const Signature<Op>& signature = signature_of<Op>();
     const variable_list inputs = to_list(call, signature.inputs);
-    const variable_list given = Presence::in(inputs).select(inputs);
+    const Presence given = Presence::in(inputs);
+    const variable_list tracked = given.select(inputs);
     Presence made;
-    const variable_list results = OpNode::apply(at::TensorList(given), call, path, &made);
+    const variable_list results = OpNode::apply(at::TensorList(tracked), call, path, given, &made);
     return from_list(Results(), signature.results, made.spread(results, signature.results.size()));
   }
 
   /// Autograd finds the inputs in the list, and this function finds them by name in `call`.
-  static variable_list forward(AutogradContext* context, at::TensorList /*given*/, const Op& call,
-                               Path path, Presence* made) {
+  static variable_list forward(AutogradContext* context, at::TensorList /*tracked*/, const Op& call,
+                               Path path, Presence given, Presence* made) {
     const Signature<Op>& signature = signature_of<Op>();
     const Results results = results_without_graph(call, path);
     std::optional<Op> cheaper;
@@ -82,8 +83,7 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
 
     const variable_list result_list = to_list(results, signature.results);
     *made = Presence::in(result_list);
-    torch::jit::Stack constants{static_cast<int64_t>(path),
-                                Presence::in(to_list(call, signature.inputs)).bits(), made->bits()};
+    torch::jit::Stack constants{static_cast<int64_t>(path), given.bits(), made->bits()};
     push_attributes(constants, kept);
     context->saved_data["constants"] = c10::ivalue::Tuple::create(std::move(constants));
     return made->select(result_list);
@@ -111,7 +111,7 @@ class OpNode : public torch::autograd::Function<OpNode<Op>> {
       grads = route != nullptr ? (call.*route)(grad, usual) : usual(call);
     }
     variable_list result = given.select(to_list(grads, signature.inputs));
-    result.insert(result.end(), 3, Tensor());  // For `call`, `path` and `made`.
+    result.insert(result.end(), 4, Tensor());  // For `call`, `path`, `given` and `made`.
     return result;
   }
 
