@@ -17,6 +17,7 @@ dependencies:
   - cli11=2.7
   - zlib=1.3
   - zstd=1.5
+  - icu=78
   - safetensors=0.7
   - matplotlib-base=3.11
   - gtest=1.18
@@ -29,5 +30,7 @@ dependencies:
   - mypy=1.20
   - shellcheck=0.11
   - pip
-  - pip: # conda-forge's TensorBoard needs an older protobuf than its PyTorch.
+  - pip: # conda-forge's builds of these do not fit its PyTorch or this Python.
       - tensorboard~=2.20
+      - transformers~=5.27
+      - peft~=0.22.0

@@ -25,3 +25,4 @@ dependencies:
   - cli11
   - zlib
   - zstd
+  - icu

@@ -66,7 +66,7 @@ activate_conda() {
 
 install_system_packages() {
   local packages=(g++ ccache iproute2 zstd python3-venv libhwloc-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libcli11-dev
-    libzstd-dev zlib1g-dev libgtest-dev libgmock-dev libboost-context-dev)
+    libzstd-dev zlib1g-dev libicu-dev libgtest-dev libgmock-dev libboost-context-dev)
   if ! type -P apt-get >/dev/null; then
     echo "dev: this route needs your system's equivalents of: ${packages[*]}"
   elif ! dpkg -s "${packages[@]}" &>/dev/null; then
