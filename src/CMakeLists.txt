@@ -146,3 +146,11 @@ hearth_add_library(hearth_data data
   data/times.cpp)
 target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
 target_link_libraries(hearth_data PRIVATE fmt::fmt-header-only "${ZSTD_LIBRARY}")
+
+find_package(ICU REQUIRED COMPONENTS uc i18n)
+file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" models/*.cpp)
+hearth_add_library(hearth_models models ${model_sources})
+target_compile_options(hearth_models PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(hearth_models
+  PUBLIC hearth
+  PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json ICU::uc ICU::i18n)

@@ -16,7 +16,7 @@ function(hearth_add_test_objects target)
   add_library(${target} OBJECT ${ARGN})
   target_include_directories(${target} PRIVATE . ../kernels ../src)
   target_compile_options(${target} PRIVATE -O0)
-  target_link_libraries(${target} PUBLIC hearth::hearth hearth::data GTest::gmock GTest::gtest_main)
+  target_link_libraries(${target} PUBLIC hearth::hearth hearth::data hearth::models GTest::gmock GTest::gtest_main)
   if(target STREQUAL "hearth_op_tests")
     target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <gtest/gtest.h> <torch/autograd.h>
                               <torch/nn/cloneable.h> <torch/optim/optimizer.h> <torch/types.h>)
@@ -145,7 +145,7 @@ gtest_discover_tests(hearth_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 N
                      WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-foreach(folder consumer distributed kernels parity programs released)
+foreach(folder consumer distributed kernels models parity programs released)
   add_test(NAME python.${folder} COMMAND Python3::Interpreter -m pytest tests/${folder}
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(python.${folder} PROPERTIES
