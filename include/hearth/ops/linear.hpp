@@ -1,0 +1,17 @@
+// A linear layer's product, for frozen half-precision weights and for generation.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+
+namespace hearth {
+
+/// `x weightᵀ + bias`, as `at::linear`, with two differences.
+///
+/// Beside a float32 `x`, the weight and the bias may be stored in half precision. The product is
+/// then in float32, and no float32 copy of the weight is kept for backward. And on the CPU, a few
+/// rows of `x` go to a kernel that reads the weight once, at the speed of memory.
+HEARTH_API at::Tensor mixed_linear(const at::Tensor& x, const at::Tensor& weight,
+                                   const at::Tensor& bias = {});
+
+}  // namespace hearth
