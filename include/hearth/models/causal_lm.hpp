@@ -1,0 +1,112 @@
+// A decoder-only language model of the Llama, Mistral, Qwen2 and Qwen3 families.
+#pragma once
+
+#include <hearth/models/causal_lm_config.hpp>
+#include <hearth/nn/kv_cache.hpp>
+#include <hearth/nn/lora_config.hpp>
+#include <hearth/nn/transformer_block.hpp>
+#include <hearth/ops/cross_entropy.hpp>
+
+namespace hearth::detail {
+
+/// Asks for a model whose weights are about to be loaded, and so have no values yet.
+struct EmptyWeights {
+  at::ScalarType dtype = at::kFloat;
+  c10::Device device = at::kCPU;
+};
+
+/// The Hugging Face folder that a model was loaded from.
+struct ModelSource {
+  std::filesystem::path folder = {};
+  std::string config_json = {};
+  /// Whether adapters have been merged into the weights since.
+  bool merged = false;
+};
+
+}  // namespace hearth::detail
+
+namespace hearth::models {
+
+/// A target that adds nothing to the loss, and costs nothing in the output head.
+inline constexpr int64_t kIgnoredTarget = -100;
+
+struct LossOptions {
+  LossReduction reduction = LossReduction::Mean;
+  /// For packed sequences: integers, [B, L]. A token sees only those with the same id.
+  at::Tensor documents = {};
+  double label_smoothing = 0;
+};
+
+/// An embedding, `nn::TransformerBlock`s, a norm and an output head.
+///
+/// Activations have the type of the norms' weights. Those are float32 when `load_pretrained` keeps
+/// the other weights in half precision. Token ids are int64, on the model's device.
+class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
+ public:
+  /// With random weights, drawn as `transformers` draws them.
+  explicit CausalLMImpl(CausalLMConfig config);
+  CausalLMImpl(CausalLMConfig config, const detail::EmptyWeights& empty);
+
+  /// The logits [B, L, vocabulary] of the token after each of `ids` [B, L]. `documents` is as in
+  /// `LossOptions`.
+  at::Tensor forward(const at::Tensor& ids, const at::Tensor& documents = {});
+
+  /// What the output head takes: [B, L, embed_dim], after the last norm.
+  at::Tensor hidden_states(const at::Tensor& ids, const at::Tensor& documents = {});
+
+  /// The cross entropy, without ever holding all logits. `targets[b][i]` is the token that should
+  /// follow `ids[b][i]`, or `kIgnoredTarget`. Unlike `labels` in `transformers`, it is not shifted.
+  at::Tensor loss(const at::Tensor& ids, const at::Tensor& targets,
+                  const LossOptions& options = {});
+
+  /// One cache for each layer, with room for `capacity` tokens at first.
+  [[nodiscard]] std::vector<nn::KVCache> make_cache(int64_t capacity = 0) const;
+
+  /// Adds `ids` [B, L] to the cache, and returns the logits [B, vocabulary] of the token after the
+  /// last of them. It records no gradients.
+  at::Tensor forward_cached(const at::Tensor& ids, std::vector<nn::KVCache>& cache);
+
+  /// Gradient checkpointing of each block. `HardwareConfig::gradient_checkpointing` sets it too.
+  void set_checkpointing(bool on);
+
+  /// Freezes every weight, and gives each block float32 adapters, which change nothing at first.
+  void add_lora(const nn::LoRAConfig& config);
+
+  /// Adds the adapters to the weights, and removes them. Half-precision weights become float32
+  /// first, and all become trainable.
+  void merge_lora();
+
+  /// The parameters that are not frozen, for an optimizer.
+  [[nodiscard]] std::vector<at::Tensor> trainable_parameters() const;
+
+  [[nodiscard]] const CausalLMConfig& config() const { return config_; }
+  /// No value without adapters.
+  [[nodiscard]] const std::optional<nn::LoRAConfig>& lora() const { return lora_; }
+
+  void reset() override;
+  /// Frozen weights stay frozen in the copy.
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<c10::Device>& device = std::nullopt) const override;
+  void pretty_print(std::ostream& stream) const override;
+
+  at::Tensor embedding;  ///< [vocabulary, embed_dim]
+  std::vector<nn::TransformerBlock> blocks;
+  at::Tensor norm_weight;
+  at::Tensor head;  ///< [vocabulary, embed_dim]. With `tied_head` it is `embedding`.
+  detail::ModelSource source;
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())})
+
+ private:
+  [[nodiscard]] at::Tensor embed(const at::Tensor& ids) const;
+  [[nodiscard]] std::optional<int64_t> window_of(size_t layer) const;
+
+  CausalLMConfig config_;
+  detail::EmptyWeights empty_;
+  std::optional<nn::LoRAConfig> lora_;
+};
+
+TORCH_MODULE(CausalLM);
+
+}  // namespace hearth::models
