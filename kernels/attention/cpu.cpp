@@ -6,9 +6,7 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 namespace {
 
 int64_t scratch_size(const attention::Problem& p, bool backward) {
-  if (!backward) return thread_count() * forward_scratch_per_thread(p);
-  const int64_t tasks = takes_one_pass(p) ? p.batch * p.key_heads : thread_count();
-  return min<int64_t>(tasks, thread_count()) * backward_scratch_per_thread(p);
+  return backward ? backward_scratch_size(p) : thread_count() * forward_scratch_per_thread(p);
 }
 
 void forward(const attention::Problem& p, const attention::Forward& f, void* /*stream*/) {

@@ -1,28 +1,23 @@
 // Backward on the CPU. For each block it recomputes P from the scores, and then, as in params.hpp:
 //   dP = G Vᵀ,   dS = P * (dP - delta),   dQ += dS K,   dK += dSᵀ Q,   dV += Pᵀ G
-// The work is divided in one of two ways, which add the same numbers in the same order:
-//   - A task is a whole key head, and makes all three gradients: five products a block.
-//   - With too few key heads for the threads, one pass by query block makes dq, and another by key
-//     block makes dk and dv. Both need the scores and dP, so that is seven products a block.
+// That is five products a block. cpu_key_sums.hpp says how the work is divided.
 #pragma once
 
 #include "attention/cpu_forward.hpp"
+#include "attention/cpu_key_sums.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-HEARTH_INLINE bool takes_one_pass(const attention::Problem& p) {
-  constexpr int kOnePassProducts = 5;
-  constexpr int kTwoPassProducts = 7;
-  const int64_t tasks = p.batch * p.key_heads;
-  // One pass also pays for the threads that stand idle in its last round of tasks.
-  return kTwoPassProducts * tasks >= kOnePassProducts * round_up<int64_t>(tasks, thread_count());
-}
-
 HEARTH_INLINE int64_t backward_scratch_per_thread(const attention::Problem& p) {
-  const int64_t summed_keys = takes_one_pass(p) ? p.keys : kBlock;
   // As `BackwardWorker` takes them: q and g in two layouts each, dq, k and v.
   constexpr int kRowBuffers = 7;
-  return 2 * kBlockScores + (kRowBuffers * kBlock + 2 * summed_keys) * padded_width(p);
+  return 2 * kBlockScores + kRowBuffers * kBlock * padded_width(p);
+}
+
+/// The threads' own parts, and then the sums of the key heads that are in work at one time.
+HEARTH_INLINE int64_t backward_scratch_size(const attention::Problem& p) {
+  const int64_t open_heads = min<int64_t>(p.batch * p.key_heads, thread_count());
+  return thread_count() * backward_scratch_per_thread(p) + open_heads * key_sums_size(p);
 }
 
 /// What a block of queries brings to each of its key blocks.
@@ -65,8 +60,8 @@ class BackwardWorker {
   BackwardWorker(const attention::Problem& p, const attention::Backward& b, A* scratch)
       : p_(p), b_(b), arena_{scratch} {}
 
-  /// dq of a block of queries. With `for_keys`, it also adds to dk and dv of the whole key head.
-  void query_block(const QueryBlock& q, bool for_keys) {
+  /// Makes dq of a block of queries, and adds its share of dk and dv to the sums of its key head.
+  void query_block(const QueryBlock& q, const KeySums<A>& sums) {
     load_queries(q);
     fill_zeros(grad_q_columns_, size_);
     const attention::BlockLists& lists = p_.plan.by_query;
@@ -77,39 +72,10 @@ class BackwardWorker {
       compute_grad_scores(q, shape);
       if (shape.unseen != 0) k_.keys = k_.without_hidden_nan(p_, k_.keys, shape.unseen, key_rows_);
       add_weighted_rows(p_, shape, k_.keys, grad_scores_, grad_q_columns_);
-      if (for_keys) add_to_keys(q, shape, k_.first, p_.keys);
+      sums.in_turn(q, lists.blocks[entry], [&] { add_to_keys(q, shape, sums); });
       if (b_.grad_scores != nullptr) save_score_gradients(q, shape, entry);
     }
     store_query_rows<T>(p_, b_.grad_q, q, static_cast<A>(p_.scale), query_rows_, grad_q_columns_);
-  }
-
-  void key_head(int64_t batch, int64_t head) {
-    fill_zeros(grad_kv_, 2 * p_.keys * stride_);
-    for (int64_t h = head * p_.group(); h < (head + 1) * p_.group(); ++h) {
-      for (int64_t block = 0; block < p_.query_blocks(); ++block)
-        query_block(QueryBlock(p_, batch, h, block), /*for_keys=*/true);
-    }
-    store_keys(batch, head, 0, p_.keys);
-  }
-
-  void key_block(int64_t batch, int64_t head, int64_t block) {
-    const attention::Plan& plan = p_.plan;
-    k_.template load<T>(p_, batch, head, block, key_rows_);
-    fill_zeros(grad_kv_, 2 * size_);
-    for (int64_t h = head * p_.group(); h < (head + 1) * p_.group(); ++h) {
-      const int64_t list = plan.plane(batch, h) * p_.key_blocks() + block;
-      for (int64_t entry = plan.by_key.offsets[list]; entry < plan.by_key.offsets[list + 1];
-           ++entry) {
-        for (int64_t repeat = 0; repeat < plan.repeats; ++repeat) {
-          const QueryBlock q(p_, batch, h, plan.by_key.blocks[entry] + repeat);
-          const BlockShape shape(plan, plan.by_key.patterns[entry], k_.count, q.count);
-          load_queries(q);
-          compute_grad_scores(q, shape);
-          add_to_keys(q, shape, 0, k_.count);
-        }
-      }
-    }
-    store_keys(batch, head, k_.first, k_.count);
   }
 
  private:
@@ -143,10 +109,9 @@ class BackwardWorker {
     score_gradients(p_, q, k_, shape, terms_, scores_, grad_scores_);
   }
 
-  /// `grad_kv_` is dk, then dv, each of `rows` rows. This block's keys start at row `first`.
-  void add_to_keys(const QueryBlock& q, const BlockShape& shape, int64_t first, int64_t rows) {
+  void add_to_keys(const QueryBlock& q, const BlockShape& shape, const KeySums<A>& sums) {
     for (const Rectangle& r : shape) {
-      const auto add = [&](const A* scores, const A* from, int64_t row) {
+      const auto add = [&](const A* scores, const A* from, A* to) {
         multiply<A>({.rows = r.key_end - r.key_begin,
                      .columns = stride_,
                      .depth = min(r.query_end, q.count) - r.query_begin,
@@ -155,21 +120,13 @@ class BackwardWorker {
                      .a_column = 1,
                      .b = from + r.query_begin * stride_,
                      .b_row = stride_,
-                     .c = grad_kv_ + (row + r.key_begin) * stride_,
+                     .c = to + (k_.first + r.key_begin) * stride_,
                      .c_row = stride_,
                      .accumulate = true});
       };
-      add(grad_scores_, query_rows_, first);
-      add(scores_, grad_rows_, rows + first);
+      add(grad_scores_, query_rows_, sums.grad_k);
+      add(scores_, grad_rows_, sums.grad_v);
     }
-  }
-
-  void store_keys(int64_t batch, int64_t head, int64_t first, int64_t rows) const {
-    const auto write = [&](const A* from, const attention::View& to) {
-      copy_rows(from, stride_, to.row<T>(batch, head, first), to.row_stride, rows, p_.width, A{1});
-    };
-    write(grad_kv_, b_.grad_k);
-    write(grad_kv_ + rows * stride_, b_.grad_v);
   }
 
   void save_score_gradients(const QueryBlock& q, const BlockShape& shape, int64_t entry) const {
@@ -197,30 +154,42 @@ class BackwardWorker {
   A* grad_columns_ = arena_.take(size_);
   A* grad_q_columns_ = arena_.take(size_);
   A* key_rows_ = arena_.take(2 * size_);
-  A* grad_kv_ = arena_.next;
   KeyBlock<A> k_;
 };
 
 template <class T>
 void attention_backward(const attention::Problem& p, const attention::Backward& b) {
-  const int64_t key_heads = p.batch * p.key_heads;
-  const int64_t share = backward_scratch_per_thread(p);
+  using A = Accumulator<T>;
+  const int threads = thread_count();
+  const int64_t per_thread = backward_scratch_per_thread(p);
   const auto worker = [&](int thread) {
-    return BackwardWorker<T>(p, b, static_cast<Accumulator<T>*>(b.scratch) + thread * share);
+    return BackwardWorker<T>(p, b, static_cast<A*>(b.scratch) + thread * per_thread);
   };
-  if (takes_one_pass(p)) {
-    parallel_tasks(key_heads, [&](int64_t n, int thread) {
-      worker(thread).key_head(n / p.key_heads, n % p.key_heads);
-    });
-    return;
-  }
-  for_each_query_block(p, [&](const QueryBlock& q, int thread) {
-    worker(thread).query_block(q, /*for_keys=*/false);
+  const auto sums_in = [&](int64_t slot, int64_t head, bool shared) {
+    A* const memory = static_cast<A*>(b.scratch) + threads * per_thread + slot * key_sums_size(p);
+    return KeySums<A>(p, head, memory, shared);
+  };
+  const int64_t steps = p.group() * p.query_blocks();
+  const int64_t shared_heads = p.batch * p.key_heads % threads;
+  const int64_t whole_heads = p.batch * p.key_heads - shared_heads;
+
+  parallel_tasks(whole_heads, [&](int64_t head, int thread) {
+    const KeySums<A> sums = sums_in(thread, head, /*shared=*/false);
+    sums.clear();
+    BackwardWorker<T> own = worker(thread);
+    for (int64_t step = 0; step < steps; ++step) own.query_block(sums.queries_of(step), sums);
+    sums.template store<T>(b);
   });
-  parallel_tasks(key_heads * p.key_blocks(), [&](int64_t n, int thread) {
-    // n counts through [block of keys][batch][key head].
-    worker(thread).key_block(n % key_heads / p.key_heads, n % p.key_heads, n / key_heads);
+
+  const auto shared_sums = [&](int64_t slot) { return sums_in(slot, whole_heads + slot, true); };
+  parallel_tasks(shared_heads, [&](int64_t slot, int /*thread*/) { shared_sums(slot).clear(); });
+  // The heads alternate, so that few threads work on one at the same time.
+  parallel_tasks(shared_heads * steps, [&](int64_t task, int thread) {
+    const KeySums<A> sums = shared_sums(task % shared_heads);
+    worker(thread).query_block(sums.queries_of(task / shared_heads), sums);
   });
+  parallel_tasks(shared_heads,
+                 [&](int64_t slot, int /*thread*/) { shared_sums(slot).template store<T>(b); });
 }
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

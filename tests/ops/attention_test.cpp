@@ -132,7 +132,7 @@ TEST_P(Attention, RepeatsBitForBitOnAnyNumberOfThreads) {
     const Case c = case_from(line, at::kFloat);
     at::set_num_threads(1);
     const auto alone = c.run(device(), at::kFloat);
-    at::set_num_threads(7);  // More than there are key heads, so the CPU takes two passes.
+    at::set_num_threads(7);  // More than there are key heads, so the threads share them.
     emulator::options().reverse ^= true;
     expect_all_close(c.run(device(), at::kFloat), alone, 0);
   }

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <atomic>
+#include <thread>
 
 namespace hearth::kernels::cpu {
 
@@ -16,5 +17,13 @@ void run_tasks(int64_t count, void (*run)(const void*, int64_t, int), const void
     }
   });
 }
+
+void wait_for_turn(const int64_t* turn, int64_t mine) {
+  // A turn lasts microseconds, which is less than it takes to wake a thread that sleeps.
+  while (__atomic_load_n(turn, __ATOMIC_ACQUIRE) != mine) std::this_thread::yield();
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes it.
+void end_turn(int64_t* turn) { __atomic_fetch_add(turn, 1, __ATOMIC_RELEASE); }
 
 }  // namespace hearth::kernels::cpu

@@ -23,4 +23,9 @@ HEARTH_INLINE void parallel_tasks(int64_t count, const F& body) {
       &body);
 }
 
+/// Lets tasks of one `parallel_tasks` take turns at something. `turn` counts the turns that are
+/// over. A task may wait only for tasks with lower numbers, which are sure to have started.
+void wait_for_turn(const int64_t* turn, int64_t mine);
+void end_turn(int64_t* turn);
+
 }  // namespace hearth::kernels::cpu
