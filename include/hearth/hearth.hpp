@@ -24,6 +24,7 @@
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/gat.hpp>
 #include <hearth/ops/graph.hpp>
+#include <hearth/ops/linear.hpp>
 #include <hearth/ops/norm.hpp>
 #include <hearth/ops/path.hpp>
 #include <hearth/runtime/autocast.hpp>

@@ -4,7 +4,7 @@
 // two threads write one cache line, and the entries need not be sorted.
 #include "platform/cpu/multiply.hpp"
 #include "platform/cpu/parallel.hpp"
-#include "product/params.hpp"
+#include "product/cpu_few_rows.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 namespace {
@@ -31,8 +31,14 @@ void multiply_sparse(const product::Sparse& p) {
   });
 }
 
+void few_rows(const product::FewRows& p) {
+  with_type(p.weight_type, [&]<class T>(T) {
+    if constexpr (!std::is_same_v<T, double>) multiply_few_rows<T>(p);
+  });
+}
+
 }  // namespace
 
-extern const product::Kernels product_kernels{multiply<float>, multiply_sparse};
+extern const product::Kernels product_kernels{multiply<float>, multiply_sparse, few_rows};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -16,9 +16,23 @@ struct Sparse {
   float* c = nullptr;
 };
 
+/// out = x Wᵀ + addend. Every matrix is dense and row-major.
+struct FewRows {
+  int64_t rows = 0;
+  int64_t outputs = 0;
+  int64_t depth = 0;
+  const float* x = nullptr;            ///< [rows, depth]
+  DType weight_type = DType::Float32;  ///< Not Float64.
+  const void* weight = nullptr;        ///< [outputs, depth]
+  const float* addend = nullptr;       ///< Or null.
+  int64_t addend_row = 0;              ///< Its row stride, which is 0 for a bias.
+  float* out = nullptr;                ///< [rows, outputs]
+};
+
 struct Kernels {
   void (*dense)(const cpu::Product<float>&);  ///< It runs on the calling thread.
   void (*sparse)(const Sparse&);              ///< It uses all threads.
+  void (*few_rows)(const FewRows&);           ///< Likewise.
 };
 
 }  // namespace hearth::kernels::product

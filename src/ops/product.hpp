@@ -69,6 +69,11 @@ class TiledProduct {
   /// `a b` as [`rows`, columns of `b`], for a dense `b` of any width. The entries lie within that.
   [[nodiscard]] Tensor multiply(const SparseEntries& a, int64_t rows, const Tensor& b) const;
 
+  /// `out` = `x weightᵀ + addend`, for a dense float32 `out`. It reads the weight once, which may
+  /// be in half precision, and suits few rows. The addend is undefined, a row, or has `out`'s
+  /// shape.
+  void linear(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& addend) const;
+
  private:
   explicit TiledProduct(const kernels::product::Kernels& kernels) : kernels_(&kernels) {}
 
@@ -88,5 +93,9 @@ bool takes_tiled_product(const OpName& op, const char* obstacle, bool faster);
 
 /// What keeps the tiled product from any call on `a` and `b`, or null.
 const char* tiled_product_obstacle(const Tensor& a, const Tensor& b);
+
+/// What keeps `TiledProduct::linear` from a call, or null; and whether it beats LibTorch's product.
+const char* few_rows_obstacle(const Tensor& x, const Tensor& weight);
+bool has_few_rows(const Tensor& x, const Tensor& weight);
 
 }  // namespace hearth::detail

@@ -67,6 +67,12 @@ void ArgumentCheck::same_or_accumulator_type(const char* name, const Tensor& ten
   if (tensor.scalar_type() != accumulator_type(dtype_)) same_type(name, tensor);
 }
 
+void ArgumentCheck::same_or_half_type(const char* name, const Tensor& tensor) const {
+  placed(name, tensor);
+  const bool is_half = tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+  if (!is_half || dtype_ != at::kFloat) same_type(name, tensor);
+}
+
 void ArgumentCheck::rank(const char* name, const Tensor& tensor, int64_t rank,
                          const char* meaning) const {
   TORCH_CHECK(tensor.dim() == rank, op_, ": ", name, " has shape ", tensor.sym_sizes(),
@@ -104,6 +110,13 @@ kernels::DType kernel_type(at::ScalarType dtype) {
     case at::kDouble: return kernels::DType::Float64;
     default: return kernels::DType::Float32;
   }
+}
+
+int64_t index_in(c10::ArrayRef<std::string_view> names, const char* what, std::string_view name) {
+  const auto* const found = std::ranges::find(names, name);
+  TORCH_CHECK(found != names.end(), what, " is \"", name, "\"; expected one of ",
+              c10::Join(", ", names));
+  return found - names.begin();
 }
 
 Tensor new_buffer(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {

@@ -66,6 +66,8 @@ class ArgumentCheck {
   void same_type(const char* name, const Tensor& tensor) const;
   /// As `placed`, and its type is the first one's or the accumulator type of that.
   void same_or_accumulator_type(const char* name, const Tensor& tensor) const;
+  /// As `placed`, and its type is the first one's, or half precision beside float32.
+  void same_or_half_type(const char* name, const Tensor& tensor) const;
   void rank(const char* name, const Tensor& tensor, int64_t rank, const char* meaning) const;
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected,
              const char* meaning) const;
@@ -80,6 +82,9 @@ class ArgumentCheck {
   c10::Device device_ = at::kCPU;
   at::ScalarType dtype_ = at::kFloat;
 };
+
+/// The index of `name`. The error begins with `what`, which names the op and the argument.
+int64_t index_in(c10::ArrayRef<std::string_view> names, const char* what, std::string_view name);
 
 /// A GPU kernel moves this many bytes at a time, which it calls a pack.
 inline constexpr int64_t kPackBytes = 16;

@@ -42,4 +42,9 @@ struct GatedFFNOptions {
 HEARTH_API at::Tensor gated_ffn(const at::Tensor& x, const at::Tensor& w_gate_up,
                                 const at::Tensor& w_down, const GatedFFNOptions& options = {});
 
+/// `activation(gate) * up`, where `gate_up` is [..., 2F] with the gate first. This is the middle of
+/// `gated_ffn`, for a layer that makes the products itself. It saves only its input for backward.
+HEARTH_API at::Tensor gated_activation(const at::Tensor& gate_up,
+                                       Activation activation = Activation::SiLU);
+
 }  // namespace hearth

@@ -6,8 +6,8 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/mm.h>
 
-#include "ffn/params.hpp"
 #include "ops/ffn/ffn.hpp"
+#include "ops/ffn/gate.hpp"
 #include "ops/ffn/tiles.hpp"
 #include "ops/norm/norm.hpp"
 #include "ops/product.hpp"
@@ -35,6 +35,7 @@ class FfnPass {
       : call_(call),
         launch_(launch),
         tiled_(tiled_product_for(launch, call)),
+        few_rows_(!tiled_ && call.takes_few_rows() ? TiledProduct::of(launch) : std::nullopt),
         x_(as_rows(call.x)),
         w_gate_up_(as_rows(call.w_gate_up)),
         w_down_(as_rows(call.w_down)),
@@ -59,10 +60,10 @@ class FfnPass {
       if (call_.dual) {
         launch_dual_gemm(n, bias, pre, h);
       } else {
-        multiply(pre, n, gate_up, bias);
-        launch_.kernels().ffn->gate(gate(pre, h), launch_.stream());
+        project(pre, n, gate_up, bias);
+        launch_gate(launch_, call_.activation, pre, h);
       }
-      multiply(tile.of_all(out), h, down, call_.residual ? tile.of_all(x_) : call_.b_down);
+      project(tile.of_all(out), h, down, call_.residual ? tile.of_all(x_) : call_.b_down);
       if (call_.residual && call_.b_down.defined()) tile.of_all(out).add_(call_.b_down);
     });
   }
@@ -82,12 +83,12 @@ class FfnPass {
       const Tensor g = tile.of_all(grad_out);
       const Tensor n = normalized(tile);
       const Tensor pre = saved_pre.defined() ? tile.of_all(saved_pre) : tile.of_buffer(pre_buffer);
-      if (!saved_pre.defined()) multiply(pre, n, gate_up, call_.b_gate_up);
+      if (!saved_pre.defined()) project(pre, n, gate_up, call_.b_gate_up);
       const Tensor h = tile.of_buffer(h_buffer_);
       const Tensor grad_pre = tile.of_buffer(grad_pre_buffer);
       // This puts the gradient of h into h's buffer. The gate reads it, and leaves h there.
       multiply(h, g, w_down_);
-      launch_.kernels().ffn->gate(gate(pre, h, grad_pre), launch_.stream());
+      launch_gate(launch_, call_.activation, pre, h, grad_pre);
       if (sums.w_gate_up.defined()) add_product(tile, sums.w_gate_up, grad_pre.t(), n);
       if (sums.w_down.defined()) add_product(tile, sums.w_down, g.t(), h);
       if (sums.b_gate_up.defined()) add_rows(tile, sums.b_gate_up, grad_pre);
@@ -119,6 +120,11 @@ class FfnPass {
     return tiled_ ? weight.t().contiguous() : weight.t();
   }
 
+  /// `multiply`, where `b` is from `transposed`.
+  void project(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& addend) const {
+    few_rows_ ? few_rows_->linear(out, a, b.t(), addend) : multiply(out, a, b, addend);
+  }
+
   /// `out = a b + addend`. The addend may be undefined, a row, a matrix or `out` itself.
   void multiply(Tensor out, const Tensor& a, const Tensor& b, const Tensor& addend = {}) const {
     if (!tiled_) {
@@ -137,22 +143,11 @@ class FfnPass {
     return n;
   }
 
-  [[nodiscard]] kernels::ffn::Gate gate(const Tensor& pre, const Tensor& h,
-                                        const Tensor& grad_pre = {}) const {
-    return {.dtype = kernel_type(h.scalar_type()),
-            .rows = h.size(0),
-            .hidden = h.size(1),
-            .activation = static_cast<kernels::ffn::Activation>(call_.activation),
-            .pre = const_cast<void*>(read_pointer(pre)),
-            .out = write_pointer(h),
-            .grad_pre = write_pointer(grad_pre)};
-  }
-
   void launch_dual_gemm(const Tensor& n, const Tensor& bias, const Tensor& pre,
                         const Tensor& h) const {
     const Tensor rows = with_aligned_rows(n);
     const Tensor weight = with_aligned_rows(w_gate_up_);
-    launch_.kernels().dual_gemm->forward({.gate = gate(pre, h),
+    launch_.kernels().dual_gemm->forward({.gate = gate_problem(call_.activation, pre, h),
                                           .width = rows.size(1),
                                           .tf32 = allows_tf32(),
                                           .x = read_pointer(rows),
@@ -178,6 +173,7 @@ class FfnPass {
   const Ffn& call_;
   const KernelLaunch& launch_;
   std::optional<TiledProduct> tiled_;
+  std::optional<TiledProduct> few_rows_;
   Tensor x_;
   Tensor w_gate_up_;
   Tensor w_down_;
@@ -204,6 +200,11 @@ bool Ffn::tiled_is_faster() const {
   // Forward transposes the weights for it, which fewer tokens than this do not repay.
   constexpr int64_t kLeastTokens = 512;
   return x.numel() >= kLeastTokens * w_down.size(0);
+}
+
+bool Ffn::takes_few_rows() const {
+  return !is_gpu(x.device()) && x.scalar_type() == at::kFloat &&
+         is_tiled(path_from(product_path), nullptr, /*faster=*/true) && has_few_rows(x, w_gate_up);
 }
 
 Ffn::Results Ffn::empty_results(const at::TensorOptions& options) const {

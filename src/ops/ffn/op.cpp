@@ -1,10 +1,9 @@
 // The gated FFN above its kernels: the public op, its checks and its composite form.
-#include <ATen/ops/gelu.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/silu.h>
 #include <hearth/ops/ffn.hpp>
 
 #include "ops/ffn/ffn.hpp"
+#include "ops/ffn/gate.hpp"
 #include "ops/norm/norm.hpp"
 #include "ops/product.hpp"
 
@@ -15,43 +14,24 @@ namespace {
 const OpName kGatedFfn("gated_ffn");
 const OpName kFfnProduct("ffn_product", &kGatedFfn);
 
-// In the order of the enums.
-constexpr std::array<std::string_view, 4> kActivations{"silu", "gelu", "gelu_tanh", "relu"};
+// In the order of the enum.
 constexpr std::array<std::string_view, 3> kGemms{"auto", "vendor", "dual"};
-
-template <size_t N>
-int64_t index_in(const std::array<std::string_view, N>& names, const char* what,
-                 std::string_view name) {
-  const auto found = std::ranges::find(names, name);
-  TORCH_CHECK(found != names.end(), "gated_ffn: ", what, " is \"", name, "\"; expected one of ",
-              c10::Join(", ", names));
-  return found - names.begin();
-}
-
-Tensor activated(const Tensor& gate, int64_t activation) {
-  switch (static_cast<Activation>(activation)) {
-    case Activation::GELU: return at::gelu(gate);
-    case Activation::GELUTanh: return at::gelu(gate, "tanh");
-    case Activation::ReLU: return gate.relu();
-    default: return at::silu(gate);
-  }
-}
 
 Tensor run_ffn(const Tensor& x, const Tensor& w_gate_up, const Tensor& w_down,
                const OptionalTensor& norm_weight, bool residual, std::string_view activation,
                double eps, bool recompute, const OptionalTensor& b_gate_up,
                const OptionalTensor& b_down, std::string_view gemm) {
-  Ffn call =
-      prepared(Ffn{.x = x,
-                   .w_gate_up = w_gate_up,
-                   .w_down = w_down,
-                   .norm_weight = or_undefined(norm_weight),
-                   .b_gate_up = or_undefined(b_gate_up),
-                   .b_down = or_undefined(b_down),
-                   .activation = index_in(kActivations, "activation", activation),
-                   .eps = eps,
-                   .saves_pre = !recompute && at::GradMode::is_enabled(),
-                   .dual = static_cast<FFNGemm>(index_in(kGemms, "gemm", gemm)) == FFNGemm::Dual});
+  Ffn call = prepared(Ffn{
+      .x = x,
+      .w_gate_up = w_gate_up,
+      .w_down = w_down,
+      .norm_weight = or_undefined(norm_weight),
+      .b_gate_up = or_undefined(b_gate_up),
+      .b_down = or_undefined(b_down),
+      .activation = index_in(kActivations, "gated_ffn: activation", activation),
+      .eps = eps,
+      .saves_pre = !recompute && at::GradMode::is_enabled(),
+      .dual = static_cast<FFNGemm>(index_in(kGemms, "gated_ffn: gemm", gemm)) == FFNGemm::Dual});
   TORCH_CHECK(!call.dual || is_gpu(x.device()),
               "gated_ffn: the dual GEMM is for GPUs, but x is on ", x.device());
   // If autocast rounded x, the residual is added afterwards, so that it keeps its precision.
@@ -60,8 +40,11 @@ Tensor run_ffn(const Tensor& x, const Tensor& w_gate_up, const Tensor& w_down,
   const Path path = path_for(kGatedFfn, call);
   // The private ops decide again from this, since a traced call does not know its sizes yet.
   call.product_path = static_cast<int64_t>(forced_path(kFfnProduct));
-  if (path != Path::Composite && holds_data(x))
-    takes_tiled_product(kFfnProduct, call.tiled_obstacle(), call.tiled_is_faster());
+  if (path != Path::Composite && holds_data(x)) {
+    const bool few_rows = call.takes_few_rows();
+    takes_tiled_product(kFfnProduct, few_rows ? nullptr : call.tiled_obstacle(),
+                        few_rows || call.tiled_is_faster());
+  }
   const Tensor out = run_on(path, call).out;
   return residual && rounded ? x.add(out) : out;
 }
@@ -106,12 +89,8 @@ std::string Ffn::obstacle() const { return w_down.sym_numel() == 0 ? "the weight
 
 Ffn::Results Ffn::composite() const {
   const Tensor normalized = norm_weight.defined() ? norm_composite(x, norm_weight, eps) : x;
-  const c10::SymInt hidden = w_down.sym_size(1);
-  const std::vector<Tensor> halves =
-      at::linear(normalized, w_gate_up, b_gate_up).split_with_sizes_symint({hidden, hidden}, -1);
-  const Tensor& gate = halves[0];
-  const Tensor& up = halves[1];
-  const Tensor out = at::linear(activated(gate, activation).mul(up), w_down, b_down);
+  const Tensor h = gate_composite(at::linear(normalized, w_gate_up, b_gate_up), activation);
+  const Tensor out = at::linear(h, w_down, b_down);
   return {.out = residual ? out.add(x) : out};
 }
 
