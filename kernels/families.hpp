@@ -14,7 +14,8 @@
   GPU_ONLY(gat_scores) \
   CPU_AND_GPU(norm) \
   GPU_ONLY(planning) \
-  CPU_ONLY(product)
+  CPU_ONLY(product) \
+  CPU_AND_GPU(rotary)
 // clang-format on
 
 // Each of these applies the macro `EACH` to the name of each family that it covers.

@@ -27,6 +27,7 @@
 #include <hearth/ops/linear.hpp>
 #include <hearth/ops/norm.hpp>
 #include <hearth/ops/path.hpp>
+#include <hearth/ops/rotary.hpp>
 #include <hearth/runtime/autocast.hpp>
 #include <hearth/runtime/grad_scaler.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
