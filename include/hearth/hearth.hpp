@@ -21,6 +21,7 @@
 #include <hearth/ops/attention.hpp>
 #include <hearth/ops/attention_mask.hpp>
 #include <hearth/ops/checkpoint.hpp>
+#include <hearth/ops/cross_entropy.hpp>
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/gat.hpp>
 #include <hearth/ops/graph.hpp>
