@@ -93,7 +93,40 @@ def ffn_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
     return op, list(inputs.values())
 
 
-TABLES = {"gat": gat_case, "attention": attention_case, "ffn": ffn_case}
+def rotary_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    tokens, heads, turned, width, pairs, offset = (
+        int(case[name]) for name in ("tokens", "heads", "turned", "width", "pairs", "offset")
+    )
+    # Powers of two, so that the angles are the same in float32 and in float64.
+    frequencies = 0.5 ** (torch.arange(pairs, device=device) % 12)
+
+    def op(x: Tensor) -> Sequence[Tensor]:
+        return [ops.rotary_embedding(x, frequencies, case["layout"], None, offset, turned)]
+
+    return op, [values(case, device, 2, tokens, heads, width)]
+
+
+def cross_entropy_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    tokens, width, classes = (int(case[name]) for name in ("tokens", "width", "classes"))
+    make = partial(values, case, device)
+    target = torch.randint(classes, (tokens,), device=device)
+    if int(case["ignored"]):
+        target[::3] = -100
+    options = {"label_smoothing": float(case["smoothing"]), "reduction": case["reduction"]}
+
+    def op(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
+        return [ops.linear_cross_entropy(x, weight, target, bias, **options)]
+
+    return op, [make(tokens, width), make(classes, width, scale=width**-0.5), make(classes)]
+
+
+TABLES = {
+    "gat": gat_case,
+    "attention": attention_case,
+    "ffn": ffn_case,
+    "rotary": rotary_case,
+    "cross_entropy": cross_entropy_case,
+}
 
 
 def differentiate(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:

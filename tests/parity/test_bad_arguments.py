@@ -25,11 +25,21 @@ def ffn():
     return [*x, True, "silu", 1e-6, False, torch.randn(12), torch.randn(8)]
 
 
+def loss():
+    return [torch.randn(5, 8), torch.randn(7, 8), torch.randint(7, (5,)), torch.randn(7)]
+
+
+def rotary():
+    return [torch.randn(2, 5, 3, 8), torch.rand(4), "halves", torch.randint(9, (2, 5))]
+
+
 CALLS = {
     "gat_aggregate": gat,
     "gat_aggregate_with_attention": gat,
     "sparse_attention": attention,
     "gated_ffn": ffn,
+    "linear_cross_entropy": loss,
+    "rotary_embedding": rotary,
     "add_rms_norm": lambda: [torch.randn(5, 8), torch.randn(5, 8), torch.randn(8)],
 }
 
@@ -48,6 +58,7 @@ SPOILERS = {
 HARMLESS = {
     "gat": [(0, 0, "wider")],
     "gated": [(0, 0, how) for how in ("longer", "empty", "deeper")],
+    "rotary": [(1, 0, "empty")],  # No channel turns.
 }
 
 

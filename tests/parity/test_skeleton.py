@@ -35,7 +35,27 @@ def add_norm(dtype):
     return ops.add_rms_norm(leaf(3, 8, dtype=dtype), leaf(3, 8, dtype=dtype), leaf(8))
 
 
-CALLS = [gat, attention, ffn, norm, add_norm]
+def gate(dtype):
+    return (ops.gated_activation(leaf(3, 8, dtype=dtype)),)
+
+
+def rotary(dtype):
+    x, positions = leaf(2, 3, 2, 8, dtype=dtype), torch.randint(9, (2, 3))
+    return (ops.rotary_embedding(x, torch.rand(4), "halves", positions),)
+
+
+def loss(dtype):
+    x, weight, bias = (leaf(*shape, dtype=dtype) for shape in [(4, 8), (5, 8), (5,)])
+    target = torch.tensor([1, -100, 4, 0])
+    return (ops.linear_cross_entropy(x, weight, target, bias, reduction="none"),)
+
+
+def mean_loss(dtype):
+    x, weight = leaf(4, 8, dtype=dtype), leaf(5, 8, dtype=dtype)
+    return (ops.linear_cross_entropy(x, weight, torch.tensor([1, -100, 4, 0])),)
+
+
+CALLS = [gat, attention, ffn, norm, add_norm, gate, rotary, loss]
 
 
 def private_calls(call, dtype=torch.float32):
@@ -61,7 +81,7 @@ def detached(value):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [*CALLS, mean_loss])
 def test_schemas_and_meta_kernels_are_true(call, dtype):
     for op, arguments in private_calls(call, dtype):
         with torch.no_grad():
@@ -82,8 +102,8 @@ def test_backward_refuses_what_forward_did_not_make(call):
         if name.startswith("saved_"):
             with pytest.raises(RuntimeError, match=f"{name} is missing"):
                 op(**given | {name: None})
-    with pytest.raises(RuntimeError, match="wanted has 1 flags"):
-        op(**given | {"wanted": [True]})
+    with pytest.raises(RuntimeError, match="wanted has 9 flags"):
+        op(**given | {"wanted": [True] * 9})
     with pytest.raises(RuntimeError, match="path is 9"):
         op(**given | {"path": 9})
 
