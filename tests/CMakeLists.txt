@@ -31,8 +31,11 @@ hearth_add_test_objects(hearth_op_tests
   ops/attention_extremes_test.cpp
   ops/attention_range_test.cpp
   ops/attention_test.cpp
+  ops/cross_entropy_test.cpp
   ops/ffn_test.cpp
-  ops/gat_test.cpp)
+  ops/gat_test.cpp
+  ops/linear_test.cpp
+  ops/rotary_test.cpp)
 hearth_add_test_objects(hearth_other_tests
   bench/bench_test.cpp
   bench/stability_test.cpp

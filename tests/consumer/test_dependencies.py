@@ -6,7 +6,9 @@ import subprocess
 from benchmarks.library import BUILD_DIR, ROOT
 
 PRIVATE_HEADER = re.compile(r"(fmt|spdlog|nlohmann|CLI|boost)/|(hwloc|zlib|zstd)\b")
-PRIVATE_LIBRARY = re.compile(r"lib(fmt|spdlog|hwloc|z|zstd|icu.*|hearth|hearth_data|hearth_models)\.so")
+PRIVATE_LIBRARY = re.compile(
+    r"lib(fmt|spdlog|hwloc|z|zstd|icu.*|hearth|hearth_data|hearth_models)\.so"
+)
 INCLUDE_PATH = [ROOT / "include", ROOT / "src", ROOT / "kernels"]
 
 
