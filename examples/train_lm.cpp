@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "common/program.hpp"
+#include "common/generated_text.hpp"
 #include "lm/characters.hpp"
 #include "lm/trainer.hpp"
 
@@ -42,18 +42,6 @@ std::string sample(const hearth::HardwareManager& hw, LanguageModel& model,
   return written;
 }
 
-void report_stop(const hearth::ProcessGroup& group, const example::Training& run,
-                 const Arguments& a) {
-  if (!group.is_main()) return;
-  std::cerr << "Stopped after step " << run.last_step << " and saved in " << *a.checkpoint
-            << ". The same command goes on from there.\n";
-  if (!a.json) return;
-  std::cout << nlohmann::ordered_json{{"stopped_at_step", run.last_step},
-                                      {"resumed_from_step", run.resumed_from_step},
-                                      {"world_size", group.world_size()}}
-            << '\n';
-}
-
 /// Returns the signal that stopped the run, or 0.
 int train(const Arguments& a) {
   hearth::ProcessGroup group(a.group);
@@ -84,15 +72,8 @@ int train(const Arguments& a) {
       c10::str(a.shape.heads, ' ', a.seed, ' ', length, ' ', c10::Join("", text.alphabet));
   example::Trainer trainer(group, hw, model, text.ids.slice(0, 0, split), identity, a);
   const example::Training run = trainer.run();
-  if (run.skipped_steps > 0) {
-    notes << run.skipped_steps
-          << " step(s) were skipped for Inf or NaN gradients. A few are usual in fp16; otherwise "
-             "lower --lr.\n";
-  }
-  if (run.stop_signal != 0) {
-    report_stop(group, run, a);
-    return run.stop_signal;
-  }
+  example::report_interruptions(group, run, a);
+  if (run.stop_signal != 0) return run.stop_signal;
   if (a.save_weights && group.is_main()) hearth::save_weights(*model, *a.save_weights);
 
   const hearth::EvalGuard evaluating(hw, *model);
@@ -126,13 +107,7 @@ int train(const Arguments& a) {
 
 int main(int argc, char** argv) {
   Arguments a;
-  int stop_signal = 0;
-  const int status =
-      example::run_program("train_lm", "Trains a character-level transformer on a text.", argc,
-                           argv, [&](CLI::App& app) {
-                             example::add_options(app, a);
-                             app.callback([&] { stop_signal = train(a); });
-                           });
-  // As a shell reports a signal, so that a script does not take the run for finished.
-  return stop_signal != 0 ? 128 + stop_signal : status;
+  return example::run_trainer(
+      "train_lm", "Trains a character-level transformer on a text.", argc, argv,
+      [&](CLI::App& app) { example::add_options(app, a); }, [&] { return train(a); });
 }

@@ -4,22 +4,17 @@
 #include <fmt/format.h>
 #include <hearth/hearth.hpp>
 
-#include <chrono>
 #include <iostream>
 
 #include "arguments.hpp"
 #include "common/progress.hpp"
+#include "common/run.hpp"
 
 namespace example {
 
-struct Training {
-  double step_ms = 0;  ///< The median; 0 if no step was left to take.
-  int64_t resumed_from_step = 0;
+struct Training : RunOutcome {
   int64_t micro_batch = 0;
-  int64_t skipped_steps = 0;
   std::vector<double> first_losses = {};  ///< Of the last micro-batch in each of ten steps.
-  int stop_signal = 0;  ///< What stopped the run after its checkpoint was saved, or 0.
-  int64_t last_step = 0;
 };
 
 class Trainer {
@@ -33,7 +28,9 @@ class Trainer {
         model_(std::move(model)),
         windows_(ids.unfold(0, a.shape.context + 1, 1)),
         identity_(std::move(identity)),
-        optimizer_(parameter_groups()),
+        optimizer_(decay_groups(
+            model_->parameters(),
+            torch::optim::AdamWOptions(a.learning_rate).betas({0.9, 0.99}).weight_decay(0.1))),
         ddp_(group, *model_),
         step_(hw, ddp_, optimizer_,
               {.clip_norm = 1.0, .schedule = {{a.warmup, a.steps, /*final_ratio=*/0.1}}}),
@@ -50,11 +47,11 @@ class Trainer {
 
   Training run() {
     if (a_.checkpoint) stop_.emplace(step_);
-    Training result{.resumed_from_step = resume(), .micro_batch = split_batch()};
+    Training result;
+    result.resumed_from_step = resume();
+    result.micro_batch = split_batch();
     if (a_.recommend) print_recommendations(result.micro_batch);
-    std::vector<double> times = take_steps(result);
-    std::ranges::sort(times);
-    if (!times.empty()) result.step_ms = times[times.size() / 2];
+    result.step_ms = median(take_steps(result));
     result.last_step = step_.steps();
     if (stop_) result.stop_signal = stop_->signal();
     stop_.reset();
@@ -67,32 +64,14 @@ class Trainer {
   }
 
  private:
-  /// Matrices decay, and the norms' weights don't.
-  [[nodiscard]] std::vector<torch::optim::OptimizerParamGroup> parameter_groups() const {
-    std::vector<torch::optim::OptimizerParamGroup> groups;
-    for (const bool matrices : {true, false}) {
-      std::vector<at::Tensor> members = model_->parameters();
-      std::erase_if(members, [&](const at::Tensor& p) { return (p.dim() >= 2) != matrices; });
-      groups.emplace_back(members, std::make_unique<torch::optim::AdamWOptions>(
-                                       torch::optim::AdamWOptions(a_.learning_rate)
-                                           .betas({0.9, 0.99})
-                                           .weight_decay(matrices ? 0.1 : 0)));
-    }
-    return groups;
-  }
-
-  [[nodiscard]] std::filesystem::path checkpoint_file() const {
-    return std::filesystem::path(*a_.checkpoint) / "checkpoint.safetensors";
-  }
-
   int64_t resume() {
     if (!a_.checkpoint) return 0;
     const std::string expected = identity_;
-    if (!state_.resume(checkpoint_file(), a_.loading)) {
-      state_.save(checkpoint_file());  // A folder that cannot be written should fail now.
+    if (!state_.resume(a_.checkpoint_file(), a_.loading)) {
+      state_.save(a_.checkpoint_file());  // A folder that cannot be written should fail now.
       return 0;
     }
-    TORCH_CHECK(identity_ == expected, checkpoint_file().string(),
+    TORCH_CHECK(identity_ == expected, a_.checkpoint_file().string(),
                 ": it is of a run with another text, --heads or --seed");
     if (group_.is_main())
       std::cerr << "Resuming from step " << step_.steps() << ", with the saved --lr\n";
@@ -126,13 +105,7 @@ class Trainer {
 
   /// Returns the milliseconds of each step.
   std::vector<double> take_steps(Training& training) {
-    using Clock = std::chrono::steady_clock;
-    const hearth::ShardedSampler sampler(windows_.size(0),
-                                         {.global_batch_size = a_.batch,
-                                          .seed = a_.seed,
-                                          .drop_last = windows_.size(0) >= a_.batch,
-                                          .rank = group_.rank(),
-                                          .world_size = group_.world_size()});
+    const hearth::ShardedSampler sampler = sampler_for(group_, windows_.size(0), a_.batch, a_.seed);
     hearth::Prefetcher<at::Tensor> batches(hw_, [&, next = step_.steps()]() mutable {
       return next < a_.steps ? std::optional(windows_.index({sampler.indices(next++)}))
                              : std::nullopt;
@@ -155,15 +128,14 @@ class Trainer {
         if (result.loss.defined()) loss = result.loss;
       }
       hw_.synchronize();
-      times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+      times.push_back(milliseconds_since(start));
       if (result.skipped()) ++training.skipped_steps;
       if (times.size() <= 10 && loss.defined())
         training.first_losses.push_back(loss.item<double>());
       const int64_t done = step_.steps();
       const bool stopped = stop_ && stop_->stopped();
-      if (a_.checkpoint && (done % a_.checkpoint_every == 0 || done == a_.steps || stopped)) {
-        state_.save(checkpoint_file(), a_.saving);
-      }
+      if (a_.saves_after(done, stopped || done == a_.steps))
+        state_.save(a_.checkpoint_file(), a_.saving);
       if (group_.is_main())
         bar.update(done, [&] { return fmt::format("loss {:.3f}", loss.item<double>()); });
       if (stopped) break;
