@@ -1,10 +1,12 @@
-// The matrix products for one instruction set. platform/cpu/multiply.hpp has the dense one.
+// The matrix products for one instruction set. platform/cpu/multiply.hpp has the dense one for
+// blocks in cache, and the headers in this folder those for large weights.
 //
 // In the sparse one, each thread takes some columns of C and goes through all entries of A. So no
 // two threads write one cache line, and the entries need not be sorted.
 #include "platform/cpu/multiply.hpp"
 #include "platform/cpu/parallel.hpp"
 #include "product/cpu_few_rows.hpp"
+#include "product/cpu_gemm.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 namespace {
@@ -39,6 +41,7 @@ void few_rows(const product::FewRows& p) {
 
 }  // namespace
 
-extern const product::Kernels product_kernels{multiply<float>, multiply_sparse, few_rows};
+extern const product::Kernels product_kernels{multiply<float>, multiply_sparse, few_rows,
+                                              gemm_scratch_size, gemm};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

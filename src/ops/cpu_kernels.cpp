@@ -1,5 +1,6 @@
 #include "ops/cpu_kernels.hpp"
 
+#include <ATen/Context.h>
 #include <ATen/Version.h>
 #include <c10/util/StringUtil.h>
 #include <hearth/ops/detail/cpu_kernels.hpp>
@@ -44,6 +45,14 @@ const KernelSet& cpu_kernels() { return *selected_cpu_kernels(); }
 bool cpu_has_matrix_units([[maybe_unused]] at::ScalarType dtype) {
 #ifdef __x86_64__
   return dtype == at::kBFloat16 && __builtin_cpu_supports("amx-bf16");
+#else
+  return false;
+#endif
+}
+
+bool cpu_blas_is_slow() {
+#ifdef __x86_64__
+  return at::hasMKL() && __builtin_cpu_is("amd");
 #else
   return false;
 #endif

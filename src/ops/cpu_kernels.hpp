@@ -13,4 +13,7 @@ const kernels::KernelSet& cpu_kernels();
 /// Whether this CPU has matrix units for a type. LibTorch uses those, and the kernels don't.
 bool cpu_has_matrix_units(at::ScalarType dtype);
 
+/// Whether LibTorch's float32 GEMM is well below this processor's peak, as MKL's is on AMD's.
+bool cpu_blas_is_slow();
+
 }  // namespace hearth::detail

@@ -58,44 +58,22 @@ Tensor TiledProduct::multiply(const SparseEntries& a, int64_t rows, const Tensor
   return out;
 }
 
-void TiledProduct::linear(const Tensor& out, const Tensor& x, const Tensor& weight,
-                          const Tensor& addend) const {
-  const Tensor rows = dense(x, at::kFloat);
-  const Tensor stored = weight.contiguous();
-  const Tensor added = dense(addend, at::kFloat);
-  kernels_->few_rows({.rows = x.numel() / weight.size(1),
-                      .outputs = weight.size(0),
-                      .depth = weight.size(1),
-                      .x = rows.const_data_ptr<float>(),
-                      .weight_type = kernel_type(weight.scalar_type()),
-                      .weight = read_pointer(stored),
-                      .addend = static_cast<const float*>(read_pointer(added)),
-                      .addend_row = added.defined() && added.dim() > 1 ? weight.size(0) : 0,
-                      .out = out.mutable_data_ptr<float>()});
-}
-
-const char* few_rows_obstacle(const Tensor& x, const Tensor& weight) {
-  if (const char* obstacle = tiled_product_obstacle(x, x)) return obstacle;
-  if (!holds_data(weight)) return "its kernel cannot be traced";
-  return weight.numel() == 0 ? "the weight is empty" : nullptr;
-}
-
-bool has_few_rows(const Tensor& x, const Tensor& weight) {
-  // LibTorch's product would need a half-precision weight widened first.
-  const int64_t most_rows = weight.scalar_type() == at::kFloat ? 16 : 48;
-  // The sum across lanes at the end of each dot product outweighs a shorter one.
-  constexpr int64_t kLeastDepth = 128;
-  return weight.size(1) >= kLeastDepth && weight.is_contiguous() &&
-         x.numel() <= most_rows * weight.size(1);
+const char* direct_read_obstacle(const Tensor& tensor) {
+  if (!tensor.is_cpu()) return "its kernel is for the CPU";
+  // A trace would not see what a kernel writes.
+  if (!holds_data(tensor) || at::tracer::impl::is_dispatch_enabled())
+    return "its kernel cannot be traced";
+  const bool batched = tensor.layout() == at::kStrided && !tensor.has_storage();
+  if (batched || tensor._fw_grad(/*level=*/0).defined())
+    return "its kernel has no rule for vmap or forward AD";
+  return nullptr;
 }
 
 const char* tiled_product_obstacle(const Tensor& a, const Tensor& b) {
-  if (!a.is_cpu() || !b.is_cpu()) return "its kernel is for the CPU";
-  if (a.scalar_type() != at::kFloat || b.scalar_type() != at::kFloat)
-    return "its kernel is for float32";
-  // A trace would not see what a kernel writes.
-  if (!holds_data(a) || !holds_data(b) || at::tracer::impl::is_dispatch_enabled())
-    return "its kernel cannot be traced";
+  for (const Tensor& operand : {a, b}) {
+    if (const char* obstacle = direct_read_obstacle(operand)) return obstacle;
+    if (operand.scalar_type() != at::kFloat) return "its kernel is for float32";
+  }
   return nullptr;
 }
 

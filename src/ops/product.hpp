@@ -1,8 +1,8 @@
-// Hearth's own float32 matrix product on the CPU, for the shapes at which LibTorch's is slow.
+// Hearth's own float32 matrix products on the CPU, for where LibTorch's are slow.
 //
 // A BLAS packs both operands on every call, which a right operand that stays in cache does not
 // repay. The tiled product keeps a tile of the result in registers, and reads the operands in
-// place.
+// place. For larger weights, gemm.hpp chooses between LibTorch's GEMM and Hearth's.
 #pragma once
 
 #include "ops/dispatch.hpp"
@@ -69,11 +69,6 @@ class TiledProduct {
   /// `a b` as [`rows`, columns of `b`], for a dense `b` of any width. The entries lie within that.
   [[nodiscard]] Tensor multiply(const SparseEntries& a, int64_t rows, const Tensor& b) const;
 
-  /// `out` = `x weightᵀ + addend`, for a dense float32 `out`. It reads the weight once, which may
-  /// be in half precision, and suits few rows. The addend is undefined, a row, or has `out`'s
-  /// shape.
-  void linear(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& addend) const;
-
  private:
   explicit TiledProduct(const kernels::product::Kernels& kernels) : kernels_(&kernels) {}
 
@@ -91,11 +86,10 @@ inline bool is_tiled(Path forced, const char* obstacle, bool faster) {
 /// on that path may use LibTorch's GEMM too.
 bool takes_tiled_product(const OpName& op, const char* obstacle, bool faster);
 
+/// What keeps a CPU kernel that is called outside the dispatcher from this operand, or null.
+const char* direct_read_obstacle(const Tensor& tensor);
+
 /// What keeps the tiled product from any call on `a` and `b`, or null.
 const char* tiled_product_obstacle(const Tensor& a, const Tensor& b);
-
-/// What keeps `TiledProduct::linear` from a call, or null; and whether it beats LibTorch's product.
-const char* few_rows_obstacle(const Tensor& x, const Tensor& weight);
-bool has_few_rows(const Tensor& x, const Tensor& weight);
 
 }  // namespace hearth::detail

@@ -1,4 +1,5 @@
 // mixed_linear, and gated_activation, which stands between two of them in an adapted FFN.
+#include <ATen/Parallel.h>
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/linear.hpp>
 
@@ -10,34 +11,88 @@ namespace {
 class LinearParts : public OnEveryPath {};
 RUN_ON_EVERY_PATH(LinearParts);
 
-TEST_P(LinearParts, TheProductOfFewRowsMatchesFloat64) {
+struct ProductSize {
+  int64_t rows;
+  int64_t outputs;
+  int64_t depth;
+};
+
+/// Few rows; every edge of a tile; and several blocks of rows, of columns and of the depth.
+constexpr std::array<ProductSize, 11> kProductSizes{{{1, 301, 128},
+                                                     {7, 6, 131},
+                                                     {2, 1, 1},
+                                                     {0, 4, 16},
+                                                     {3, 0, 5},
+                                                     {3, 5, 0},
+                                                     {17, 83, 37},
+                                                     {64, 48, 32},
+                                                     {1031, 9, 20},
+                                                     {20, 1100, 33},
+                                                     {21, 210, 801}}};
+
+TEST_P(LinearParts, TheProductAndItsGradientsMatchFloat64) {
   if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
   for (const auto stored : {at::kFloat, at::kHalf, at::kBFloat16}) {
-    for (const auto& [rows, outputs, depth] :
-         {std::array<int64_t, 3>{1, 301, 128}, {7, 6, 37}, {2, 1, 1}, {0, 4, 16}}) {
-      const Tensor x = at::randn({depth, rows, 1}).permute({2, 1, 0});
+    for (const auto& [rows, outputs, depth] : kProductSizes) {
+      SCOPED_TRACE(c10::str(stored, ' ', rows, ' ', outputs, ' ', depth));
       const Tensor weight = at::randn({outputs, depth}).to(stored);
-      const Tensor bias = at::randn({outputs}).to(stored);
-      const PathRecorder recorder;
-      EXPECT_TRUE(
-          close(mixed_linear(x, weight, bias),
-                at::linear(x.to(at::kDouble), weight.to(at::kDouble), bias.to(at::kDouble))));
-      EXPECT_EQ(recorder.reports().at(0).detail, GetParam().detail);
+      const std::vector<std::vector<Tensor>> layouts{
+          {at::randn({1, rows, depth}), weight, at::randn({outputs})},
+          {at::randn({depth, rows}).t(), weight.t().contiguous().t(), at::randn({rows, outputs})},
+          {at::randn({rows, depth, 2}).select(2, 0), weight, at::randn({outputs})}};
+      for (const std::vector<Tensor>& tensors : layouts) {
+        std::vector<Tensor> in;
+        for (const Tensor& tensor : tensors) in.push_back(tensor.detach().requires_grad_());
+        const PathRecorder recorder;
+        const auto actual = with_gradients({mixed_linear(in[0], in[1], in[2])}, in);
+        EXPECT_EQ(recorder.reports().at(0).detail, GetParam().detail);
+        const auto wide = leaves(tensors, at::kCPU, at::kDouble);
+        const auto expected = with_gradients({at::linear(wide[0], wide[1]) + wide[2]}, wide);
+        for (const size_t i : {0, 1, 3}) EXPECT_TRUE(close(actual[i], expected[i])) << i;
+        EXPECT_TRUE(close(actual[2], expected[2], tolerance_for(stored)));
+      }
     }
   }
 }
 
-TEST_P(LinearParts, TheFfnOfOneTokenEqualsThatOfMany) {
+TEST_P(LinearParts, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
   if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
-  const Tensor x = at::randn({40, 130});
-  const Tensor gate_up = at::randn({2 * 70, 130}) / 10;
-  const Tensor down = at::randn({130, 70}) / 10;
-  const GatedFFNOptions options{
-      .residual = true, .b_gate_up = at::randn({2 * 70}), .b_down = at::randn({130})};
-  const PathRecorder recorder;
-  EXPECT_TRUE(close(gated_ffn(x.slice(0, 0, 3), gate_up, down, options),
-                    gated_ffn(x, gate_up, down, options).slice(0, 0, 3)));
-  EXPECT_EQ(std::ranges::count(recorder.reports(), Path::LibTorch, &PathReport::path), 1);
+  const int usual = at::get_num_threads();
+  const auto in = leaves({at::randn({100, 900}), at::randn({150, 900})}, at::kCPU);
+  std::vector<Tensor> first;
+  for (const int threads : {1, 2, 7}) {
+    at::set_num_threads(threads);
+    const auto results = with_gradients({mixed_linear(in[0], in[1])}, in);
+    if (first.empty()) first = results;
+    for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(results[i].equal(first[i])) << threads;
+  }
+  at::set_num_threads(usual);
+}
+
+TEST_P(LinearParts, TheProductCanBeChangedInPlaceAndDifferentiatedTwice) {
+  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
+  const auto second_derivatives = [](const auto& linear, const std::vector<Tensor>& in) {
+    const Tensor loss = linear(in[0], in[1], Tensor()).tanh_().sum();
+    const auto first = torch::autograd::grad({loss}, in, {}, true, /*create_graph=*/true);
+    return torch::autograd::grad({first[0].square().sum() + first[1].square().sum()}, in);
+  };
+  const auto in = leaves({at::randn({2, 9, 5}), at::randn({7, 5})}, at::kCPU);
+  expect_all_close(second_derivatives(mixed_linear, in), second_derivatives(at::linear, in), 1e-4);
+}
+
+TEST_P(LinearParts, TheFfnGivesLibTorchsResultOnEachOfItsProducts) {
+  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
+  for (const int64_t tokens : {1, 3, 40}) {
+    const auto in = leaves({at::randn({tokens, 130}), at::randn({2 * 70, 130}) / 10,
+                            at::randn({130, 70}) / 10, at::randn({2 * 70}), at::randn({130})},
+                           at::kCPU);
+    const auto run = [&](Path path) {
+      const PathGuard guard(path, "ffn_product");
+      const GatedFFNOptions options{.residual = true, .b_gate_up = in[3], .b_down = in[4]};
+      return with_gradients({gated_ffn(in[0], in[1], in[2], options)}, in);
+    };
+    expect_all_close(run(Path::CpuKernel), run(Path::LibTorch), 2e-5);
+  }
 }
 
 TEST_P(LinearParts, TheGateMatchesFloat64) {
@@ -71,6 +126,7 @@ TEST(MixedLinear, NamesWhatIsWrong) {
   EXPECT_ERROR(mixed_linear(x, at::randn({4, 3})), "weight has shape [4, 3]");
   EXPECT_ERROR(mixed_linear(x.to(at::kHalf), at::randn({2, 4})), "weight has type Float");
   EXPECT_ERROR(mixed_linear(x, at::randn({2, 4}), x[0]), "bias has shape [4]");
+  EXPECT_ERROR(mixed_linear(x, at::randn({2, 4}), x), "bias has shape [3, 4]; expected [3, 2]");
   EXPECT_ERROR(gated_activation(x.t()), "gate_up has shape [4, 3]");
 }
 

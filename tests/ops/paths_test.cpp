@@ -4,8 +4,10 @@
 #include <hearth/nn/gat_conv.hpp>
 #include <hearth/ops/attention.hpp>
 #include <hearth/ops/checkpoint.hpp>
+#include <hearth/ops/cross_entropy.hpp>
 #include <hearth/ops/detail/cpu_kernels.hpp>
 #include <hearth/ops/ffn.hpp>
+#include <hearth/ops/linear.hpp>
 #include <hearth/ops/norm.hpp>
 
 #include <thread>
@@ -170,7 +172,31 @@ TEST_F(Products, TheFfnsProductTakesTheForcedPath) {
     expect_all_close(tiled.results, plain.results, 2e-5);
   }
   const PathGuard guard(Path::CpuKernel, "ffn_product");
-  EXPECT_ERROR(norm_then_ffn(at::ones({3, 8})), "needs widths that are multiples of 16");
+  const Tensor x = at::ones({4, 2}, at::kDouble);
+  EXPECT_ERROR(gated_ffn(x, x, x.slice(0, 0, 2)), "its kernel is for float32");
+}
+
+TEST_F(Products, ThoseOfALinearLayerAndOfTheLossTakeTheForcedPath) {
+  const auto in = leaves({at::randn({50, 24}), at::randn({70, 24})}, at::kCPU);
+  const Tensor target = at::randint(70, {50}, at::kLong);
+  for (const std::string name : {"mixed_linear", "loss_product"}) {
+    const auto run_on = [&](Path path) -> Run {
+      const PathGuard guard(path, name);
+      const PathRecorder recorder;
+      const HostWaits seen;
+      std::vector<Tensor> results =
+          with_gradients({name == "mixed_linear" ? mixed_linear(in[0], in[1])
+                                                 : linear_cross_entropy(in[0], in[1], target)},
+                         in);
+      return {std::move(results), paths_in(recorder).back(), seen.calls("aten::mm")};
+    };
+    const Run plain = run_on(Path::LibTorch);
+    const Run own = run_on(Path::CpuKernel);
+    EXPECT_EQ(own.path, name + " cpu");
+    EXPECT_EQ(plain.libtorch_products, 3);
+    EXPECT_EQ(own.libtorch_products, 0);
+    expect_all_close(own.results, plain.results, 2e-5);
+  }
 }
 
 TEST_F(Products, TheSparseProductTakesTheForcedPath) {

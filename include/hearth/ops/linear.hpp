@@ -6,11 +6,11 @@
 
 namespace hearth {
 
-/// `x weightᵀ + bias`, as `at::linear`, with two differences.
+/// `x weightᵀ + bias`, as `at::linear`. The bias may also have the result's shape.
 ///
 /// Beside a float32 `x`, the weight and the bias may be stored in half precision. The product is
-/// then in float32, and no float32 copy of the weight is kept for backward. And on the CPU, a few
-/// rows of `x` go to a kernel that reads the weight once, at the speed of memory.
+/// then in float32, and no float32 copy of the weight is kept for backward. On the CPU, it uses
+/// Hearth's own kernels where they are faster than LibTorch's, as for a few rows of `x`.
 HEARTH_API at::Tensor mixed_linear(const at::Tensor& x, const at::Tensor& weight,
                                    const at::Tensor& bias = {});
 

@@ -27,36 +27,42 @@ HEARTH_INLINE V interleave(V a, V b, std::integer_sequence<int, I...> /*lanes*/)
   return __builtin_shufflevector(a, b, (Half * N / 2 + I / 2 + I % 2 * N)...);
 }
 
-/// `to[c][r] = from[r][c]`. Both sizes are whole numbers of vectors.
+/// `to[c][r] = from[r][c]`, for a square of one vector's width.
+template <class T, class A>
+HEARTH_INLINE void transpose_square(const T* from, int64_t from_stride, A* to, int64_t to_stride) {
+  constexpr int W = kLanes<A>;
+  Vec<A> lines[W];
+#pragma GCC unroll 16
+  for (int i = 0; i < W; ++i) lines[i] = load<W>(from + i * from_stride);
+  if constexpr (W > 1) {
+    // Each round rotates the bits of an element's (row, column) index by one, so log2(W) rounds
+    // exchange the row and the column.
+    constexpr int kRounds = __builtin_ctz(W);
+#pragma GCC unroll 4
+    for (int round = 0; round < kRounds; ++round) {
+      Vec<A> next[W];
+#pragma GCC unroll 8
+      for (int i = 0; i < W / 2; ++i) {
+        next[2 * i] =
+            interleave<0>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
+        next[2 * i + 1] =
+            interleave<1>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < W; ++i) lines[i] = next[i];
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < W; ++i) store(to + i * to_stride, lines[i]);
+}
+
+/// The same for a matrix, both of whose sizes are whole numbers of vectors.
 template <class A>
 [[gnu::noinline]] void transpose(const A* from, int64_t from_stride, A* to, int64_t to_stride,
                                  int64_t rows, int64_t columns) {
-  constexpr int W = kLanes<A>;
-  for (int64_t r = 0; r < rows; r += W) {
-    for (int64_t c = 0; c < columns; c += W) {
-      Vec<A> lines[W];
-#pragma GCC unroll 16
-      for (int i = 0; i < W; ++i) lines[i] = load<W>(from + (r + i) * from_stride + c);
-      if constexpr (W > 1) {
-        // Each round rotates the bits of an element's (row, column) index by one, so log2(W)
-// rounds exchange the row and the column.
-#pragma GCC unroll 4
-        for (int round = 0; round < __builtin_ctz(W); ++round) {
-          Vec<A> next[W];
-#pragma GCC unroll 8
-          for (int i = 0; i < W / 2; ++i) {
-            next[2 * i] =
-                interleave<0>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
-            next[2 * i + 1] =
-                interleave<1>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
-          }
-#pragma GCC unroll 16
-          for (int i = 0; i < W; ++i) lines[i] = next[i];
-        }
-      }
-#pragma GCC unroll 16
-      for (int i = 0; i < W; ++i) store(to + (c + i) * to_stride + r, lines[i]);
-    }
+  for (int64_t r = 0; r < rows; r += kLanes<A>) {
+    for (int64_t c = 0; c < columns; c += kLanes<A>)
+      transpose_square(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
   }
 }
 

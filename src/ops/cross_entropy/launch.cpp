@@ -1,11 +1,10 @@
 // The head and its loss, a chunk of tokens at a time: a product for the logits z, the kernel, which
 // leaves dz in their place, and then dx = dz W, dW += dzᵀ x and db += the sum of dz's rows.
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/mul.h>
 
 #include "cross_entropy/params.hpp"
 #include "ops/cross_entropy/loss.hpp"
+#include "ops/gemm.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -16,7 +15,8 @@ class LossPass {
   LossPass(const HeadLoss& call, const KernelLaunch& launch)
       : call_(call),
         launch_(launch),
-        weight_(dense(call.weight, call.x.scalar_type())),
+        gemm_(launch, path_from(call.product_path), call.x, call.weight),
+        weight_(gemm_.operand(call.weight, call.x)),
         bias_(dense(call.bias, call.x.scalar_type())) {
     const Tensor kept = call.checked_tokens();
     if (kept.defined() && kept.numel() < call.target.numel()) kept_ = kept.to(call.x.device());
@@ -42,11 +42,10 @@ class LossPass {
     for (int64_t first = 0; first < tokens; first += most_rows) {
       const int64_t rows = std::min(most_rows, tokens - first);
       const auto part = [&](const Tensor& t) { return t.defined() ? t.narrow(0, first, rows) : t; };
-      Tensor z = buffer.narrow(0, 0, rows).narrow(1, 0, weight_.size(0));
-      bias_.defined() ? at::addmm_out(z, bias_, part(x_), weight_.t())
-                      : at::mm_out(z, part(x_), weight_.t());
+      const Tensor z = buffer.narrow(0, 0, rows).narrow(1, 0, weight_.size(0));
+      gemm_.multiply(z, part(x_), weight_.t(), bias_);
       launch_rows(z, part(target_), part(losses), any_gradient, part(kept_scales));
-      if (Tensor to = part(grad_x); to.defined()) at::mm_out(to, z, weight_);
+      if (grad_x.defined()) gemm_.multiply(part(grad_x), z, weight_);
       if (grads.weight.defined()) add_product(grads.weight, z.t(), part(x_), first == 0);
       if (grads.bias.defined()) grads.bias.add_(z.sum(0, false, sums.dtype().toScalarType()));
     }
@@ -86,9 +85,9 @@ class LossPass {
   }
 
   /// Half-precision chunks are summed in float32.
-  static void add_product(Tensor sum, const Tensor& a, const Tensor& b, bool is_first) {
+  void add_product(const Tensor& sum, const Tensor& a, const Tensor& b, bool is_first) const {
     if (sum.scalar_type() == a.scalar_type()) {
-      is_first ? at::mm_out(sum, a, b) : sum.addmm_(a, b);
+      gemm_.multiply(sum, a, b, is_first ? Tensor() : sum);
     } else {
       is_first ? sum.copy_(a.mm(b)) : sum.add_(a.mm(b));
     }
@@ -96,6 +95,7 @@ class LossPass {
 
   const HeadLoss& call_;
   const KernelLaunch& launch_;
+  Gemm gemm_;
   Tensor weight_;
   Tensor bias_;
   Tensor kept_;  ///< The indices of the tokens to compute, or undefined for all.

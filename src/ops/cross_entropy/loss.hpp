@@ -22,6 +22,7 @@ struct HeadLoss {
   bool early_x = false;
   bool early_weight = false;
   bool early_bias = false;
+  int64_t product_path = 0;  ///< The `Path` that is forced on the products.
 
   struct Results {
     Tensor out = {};
@@ -42,7 +43,8 @@ struct HeadLoss {
                            {"reduction", &HeadLoss::reduction},
                            {"early_x", &HeadLoss::early_x},
                            {"early_weight", &HeadLoss::early_weight},
-                           {"early_bias", &HeadLoss::early_bias}},
+                           {"early_bias", &HeadLoss::early_bias},
+                           {"product_path", &HeadLoss::product_path}},
             .results = {{"out", &Results::out},
                         {"unit_x", &Results::unit_x, Gradient::None, Saved::Yes},
                         {"unit_weight", &Results::unit_weight, Gradient::None, Saved::Yes},

@@ -3,12 +3,15 @@
 #include <ATen/ops/linear.h>
 
 #include "ops/cross_entropy/loss.hpp"
+#include "ops/gemm.hpp"
+#include "ops/product.hpp"
 
 namespace hearth {
 namespace detail {
 namespace {
 
 const OpName kLinearCrossEntropy("linear_cross_entropy");
+const OpName kLossProduct("loss_product", &kLinearCrossEntropy);
 
 // In the order of the enum.
 constexpr std::array<std::string_view, 3> kReductions{"none", "mean", "sum"};
@@ -56,7 +59,12 @@ Tensor run_head_loss(const Tensor& x, const Tensor& weight, const Tensor& target
     call.early_weight = needs_grad(call.weight);
     call.early_bias = needs_grad(call.bias);
   }
-  const Tensor out = run_on(path_for(kLinearCrossEntropy, call), call).out;
+  const Path path = path_for(kLinearCrossEntropy, call);
+  // The private ops decide again from this, since a traced call does not know its sizes yet.
+  call.product_path = static_cast<int64_t>(forced_path(kLossProduct));
+  if (path != Path::Composite && holds_data(x))
+    takes_tiled_product(kLossProduct, Gemm::obstacle(call.x), Gemm::is_faster(call.x, call.weight));
+  const Tensor out = run_on(path, call).out;
   return per_token ? out.view_as(target) : out;
 }
 

@@ -50,11 +50,8 @@ struct Ffn {
   [[nodiscard]] TrialCall<Ffn> trial() const;
 
   // In launch.cpp.
-  /// Why the tiled product cannot stand in for LibTorch's GEMM, or null; and whether it is faster.
-  [[nodiscard]] const char* tiled_obstacle() const;
-  [[nodiscard]] bool tiled_is_faster() const;
-  /// Whether the product for few rows stands in for LibTorch's in forward.
-  [[nodiscard]] bool takes_few_rows() const;
+  /// Whether one of Hearth's products beats LibTorch's GEMM on this call.
+  [[nodiscard]] bool own_product_is_faster() const;
   [[nodiscard]] Results empty_results(const at::TensorOptions& options) const;
   [[nodiscard]] Families families() const;
   void forward(const KernelLaunch& launch, const Results& results) const;

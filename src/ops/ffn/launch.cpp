@@ -2,13 +2,12 @@
 //
 //   n = RMSNorm(x), or x      pre = n W_gate_upᵀ + b      h = activation(gate) * up
 //   out = h W_downᵀ + b_down, plus x for a residual
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/mm.h>
 
 #include "ops/ffn/ffn.hpp"
 #include "ops/ffn/gate.hpp"
 #include "ops/ffn/tiles.hpp"
+#include "ops/gemm.hpp"
 #include "ops/norm/norm.hpp"
 #include "ops/product.hpp"
 
@@ -22,10 +21,13 @@ Tensor with_aligned_rows(const Tensor& matrix) {
                                  : at::constant_pad_nd(matrix, {0, width - matrix.size(1)});
 }
 
-std::optional<TiledProduct> tiled_product_for(const KernelLaunch& launch, const Ffn& call) {
-  const bool tiled =
-      is_tiled(path_from(call.product_path), call.tiled_obstacle(), call.tiled_is_faster());
-  return tiled ? TiledProduct::of(launch) : std::nullopt;
+/// Whether the tiled product is used. It reads the weights in place, so they must stay in cache.
+bool takes_tiled(const Ffn& call) {
+  // Forward transposes the weights for it, which fewer tokens than this do not repay.
+  constexpr int64_t kLeastTokens = 512;
+  const bool fits = TiledProduct::takes_weight(call.w_down) && stays_in_cache(call.w_down);
+  return fits && is_tiled(path_from(call.product_path), nullptr,
+                          call.x.numel() >= kLeastTokens * call.w_down.size(0));
 }
 
 /// One direction of one call, with its dense operands and the buffers for its tiles.
@@ -34,8 +36,8 @@ class FfnPass {
   FfnPass(const Ffn& call, const KernelLaunch& launch)
       : call_(call),
         launch_(launch),
-        tiled_(tiled_product_for(launch, call)),
-        few_rows_(!tiled_ && call.takes_few_rows() ? TiledProduct::of(launch) : std::nullopt),
+        tiled_(takes_tiled(call) ? TiledProduct::of(launch) : std::nullopt),
+        gemm_(launch, path_from(call.product_path), call.x, call.w_gate_up),
         x_(as_rows(call.x)),
         w_gate_up_(as_rows(call.w_gate_up)),
         w_down_(as_rows(call.w_down)),
@@ -60,10 +62,10 @@ class FfnPass {
       if (call_.dual) {
         launch_dual_gemm(n, bias, pre, h);
       } else {
-        project(pre, n, gate_up, bias);
+        multiply(pre, n, gate_up, bias);
         launch_gate(launch_, call_.activation, pre, h);
       }
-      project(tile.of_all(out), h, down, call_.residual ? tile.of_all(x_) : call_.b_down);
+      multiply(tile.of_all(out), h, down, call_.residual ? tile.of_all(x_) : call_.b_down);
       if (call_.residual && call_.b_down.defined()) tile.of_all(out).add_(call_.b_down);
     });
   }
@@ -83,7 +85,7 @@ class FfnPass {
       const Tensor g = tile.of_all(grad_out);
       const Tensor n = normalized(tile);
       const Tensor pre = saved_pre.defined() ? tile.of_all(saved_pre) : tile.of_buffer(pre_buffer);
-      if (!saved_pre.defined()) project(pre, n, gate_up, call_.b_gate_up);
+      if (!saved_pre.defined()) multiply(pre, n, gate_up, call_.b_gate_up);
       const Tensor h = tile.of_buffer(h_buffer_);
       const Tensor grad_pre = tile.of_buffer(grad_pre_buffer);
       // This puts the gradient of h into h's buffer. The gate reads it, and leaves h there.
@@ -120,17 +122,10 @@ class FfnPass {
     return tiled_ ? weight.t().contiguous() : weight.t();
   }
 
-  /// `multiply`, where `b` is from `transposed`.
-  void project(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& addend) const {
-    few_rows_ ? few_rows_->linear(out, a, b.t(), addend) : multiply(out, a, b, addend);
-  }
-
   /// `out = a b + addend`. The addend may be undefined, a row, a matrix or `out` itself.
-  void multiply(Tensor out, const Tensor& a, const Tensor& b, const Tensor& addend = {}) const {
-    if (!tiled_) {
-      addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
-      return;
-    }
+  void multiply(const Tensor& out, const Tensor& a, const Tensor& b,
+                const Tensor& addend = {}) const {
+    if (!tiled_) return gemm_.multiply(out, a, b, addend);
     if (addend.defined() && !addend.is_same(out)) out.copy_(addend);
     tiled_->multiply(Matrix::of(out), Matrix::of(a), Matrix::of(b),
                      addend.defined() ? Write::Add : Write::Replace);
@@ -173,7 +168,7 @@ class FfnPass {
   const Ffn& call_;
   const KernelLaunch& launch_;
   std::optional<TiledProduct> tiled_;
-  std::optional<TiledProduct> few_rows_;
+  Gemm gemm_;
   Tensor x_;
   Tensor w_gate_up_;
   Tensor w_down_;
@@ -188,23 +183,8 @@ bool has_work(const Ffn& call) { return call.x.numel() > 0 && call.w_down.numel(
 
 }  // namespace
 
-const char* Ffn::tiled_obstacle() const {
-  if (is_gpu(x.device())) return "its kernel is for the CPU";
-  if (x.scalar_type() != at::kFloat) return "its kernel is for float32";
-  if (!TiledProduct::takes_weight(w_down))
-    return "its kernel needs widths that are multiples of 16";
-  return stays_in_cache(w_down) ? nullptr : "the weights are too large to stay in cache";
-}
-
-bool Ffn::tiled_is_faster() const {
-  // Forward transposes the weights for it, which fewer tokens than this do not repay.
-  constexpr int64_t kLeastTokens = 512;
-  return x.numel() >= kLeastTokens * w_down.size(0);
-}
-
-bool Ffn::takes_few_rows() const {
-  return !is_gpu(x.device()) && x.scalar_type() == at::kFloat &&
-         is_tiled(path_from(product_path), nullptr, /*faster=*/true) && has_few_rows(x, w_gate_up);
+bool Ffn::own_product_is_faster() const {
+  return takes_tiled(*this) || Gemm::is_faster(x, w_gate_up);
 }
 
 Ffn::Results Ffn::empty_results(const at::TensorOptions& options) const {

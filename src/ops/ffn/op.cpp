@@ -4,6 +4,7 @@
 
 #include "ops/ffn/ffn.hpp"
 #include "ops/ffn/gate.hpp"
+#include "ops/gemm.hpp"
 #include "ops/norm/norm.hpp"
 #include "ops/product.hpp"
 
@@ -40,11 +41,8 @@ Tensor run_ffn(const Tensor& x, const Tensor& w_gate_up, const Tensor& w_down,
   const Path path = path_for(kGatedFfn, call);
   // The private ops decide again from this, since a traced call does not know its sizes yet.
   call.product_path = static_cast<int64_t>(forced_path(kFfnProduct));
-  if (path != Path::Composite && holds_data(x)) {
-    const bool few_rows = call.takes_few_rows();
-    takes_tiled_product(kFfnProduct, few_rows ? nullptr : call.tiled_obstacle(),
-                        few_rows || call.tiled_is_faster());
-  }
+  if (path != Path::Composite && holds_data(x))
+    takes_tiled_product(kFfnProduct, Gemm::obstacle(call.x), call.own_product_is_faster());
   const Tensor out = run_on(path, call).out;
   return residual && rounded ? x.add(out) : out;
 }
