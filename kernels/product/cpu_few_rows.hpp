@@ -19,16 +19,17 @@ template <class T, int Rows, int Outputs>
 HEARTH_INLINE void few_rows_tile(const product::FewRows& p, int64_t row, int64_t output) {
   constexpr int W = kLanes<float>;
   const int64_t depth = p.depth;
+  const int64_t weight_row = p.weight_row;
   const float* x = p.x + row * depth;
-  const T* weight = static_cast<const T*>(p.weight) + output * depth;
+  const T* weight = static_cast<const T*>(p.weight) + output * weight_row;
   Vec<float> sums[Rows][Outputs] = {};
   int64_t k = 0;
   for (; k + W <= depth; k += W) {
 #pragma GCC unroll 4
     for (int o = 0; o < Outputs; ++o) {
       // The hardware's prefetcher stops at each page, so this asks for the next tile's rows.
-      prefetch(weight + (o + Outputs) * depth + k);
-      const Vec<float> w = load<W>(weight + o * depth + k);
+      prefetch(weight + (o + Outputs) * weight_row + k);
+      const Vec<float> w = load<W>(weight + o * weight_row + k);
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) sums[r][o] += w * load<W>(x + r * depth + k);
     }
@@ -39,9 +40,9 @@ HEARTH_INLINE void few_rows_tile(const product::FewRows& p, int64_t row, int64_t
     for (int o = 0; o < Outputs; ++o) {
       float sum = sum_lanes(sums[r][o]);
       for (int64_t rest = k; rest < depth; ++rest)
-        sum += load<1>(weight + o * depth + rest) * x[r * depth + rest];
+        sum += load<1>(weight + o * weight_row + rest) * x[r * depth + rest];
       if (p.addend != nullptr) sum += p.addend[(row + r) * p.addend_row + output + o];
-      p.out[(row + r) * p.outputs + output + o] = sum;
+      p.out[(row + r) * p.out_row + output + o] = sum;
     }
   }
 }
@@ -55,13 +56,20 @@ HEARTH_INLINE void few_rows_columns(const product::FewRows& p, int64_t output, i
 
 template <class T>
 void multiply_few_rows(const product::FewRows& p) {
-  constexpr int64_t kBytesPerTask = 1 << 16;
+  // Memory is fastest in long runs, but a small weight must still be shared among all threads.
+  constexpr int64_t kLeastBytesPerTask = 1 << 15;
+  constexpr int64_t kMostBytesPerTask = 1 << 18;
   const int64_t row_bytes = p.depth * static_cast<int64_t>(sizeof(T));
-  const auto per_task = round_up<int64_t>(ceil_div(kBytesPerTask, row_bytes), kWeightRowsPerTile);
+  const int64_t threads = thread_count();
+  const int64_t bytes = p.outputs * row_bytes;
+  const int64_t tasks = min(round_up(ceil_div(bytes, kMostBytesPerTask), threads),
+                            ceil_div(bytes, kLeastBytesPerTask));
+  const auto per_task = round_up<int64_t>(ceil_div(p.outputs, tasks), kWeightRowsPerTile);
   parallel_tasks(ceil_div(p.outputs, per_task), [&](int64_t task, int /*thread*/) {
     const int64_t end = min((task + 1) * per_task, p.outputs);
     int64_t output = task * per_task;
-    for (; output + kWeightRowsPerTile <= end; output += kWeightRowsPerTile)
+    // For one row of x, a single stream through W is faster than several side by side.
+    for (; p.rows > 1 && output + kWeightRowsPerTile <= end; output += kWeightRowsPerTile)
       few_rows_columns<T, kWeightRowsPerTile>(p, output);
     for (; output < end; ++output) few_rows_columns<T, 1>(p, output);
   });
