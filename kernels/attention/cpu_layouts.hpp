@@ -73,8 +73,14 @@ struct WidthInLanes {
             for (int n = 0; n < kKeys; ++n)
               sums[n] += query * load<W>(k.keys + (j + min(n, last)) * stride + d);
           }
+          if constexpr (W >= kKeys) {
+            const auto totals = sum_each<kKeys>(sums);
 #pragma GCC unroll 8
-          for (int n = 0; n < kKeys; ++n) scores[(j + n) * kBlock + i] = sum_lanes(sums[n]);
+            for (int n = 0; n < kKeys; ++n) scores[(j + n) * kBlock + i] = totals[n];
+          } else {
+#pragma GCC unroll 8
+            for (int n = 0; n < kKeys; ++n) scores[(j + n) * kBlock + i] = sum_lanes(sums[n]);
+          }
         }
         // P V reads these values next, in an order that no hardware prefetcher follows.
         for (int64_t at = 0; at < (last + 1) * stride; at += kFloatsPerLine)

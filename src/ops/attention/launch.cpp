@@ -34,6 +34,17 @@ class RowLayout {
     return fits(t) ? t : dense(t, t.scalar_type());
   }
 
+  /// For keys and values. The CPU's kernels copy rows that lie apart for each block of queries, so
+  /// where there are many of those, one copy of the whole is faster.
+  [[nodiscard]] Tensor keys(const Tensor& t, const Tensor& q) const {
+    constexpr int64_t kLeastBlocksOfQueries = 8;
+    const bool is_read_often =
+        q.size(1) / t.size(1) * (q.size(2) / kBlock) >= kLeastBlocksOfQueries;
+    const bool is_expanded = t.stride(0) == 0 || t.stride(1) == 0;
+    return !on_gpu_ && is_read_often && !is_expanded && t.stride(2) > width_ ? t.contiguous()
+                                                                             : input(t);
+  }
+
   /// Where a kernel writes `result`, which is new. `deliver` completes that.
   [[nodiscard]] Tensor output(const Tensor& result) const {
     if (result.size(3) == width_) return result;
@@ -75,8 +86,8 @@ class KernelCall {
       : launch_(launch),
         rows_(launch.path(), a.q),
         q_(rows_.input(a.q)),
-        k_(rows_.input(a.k)),
-        v_(rows_.input(a.v)),
+        k_(rows_.keys(a.k, a.q)),
+        v_(rows_.keys(a.v, a.q)),
         bias_(kernel_bias(a, launch.path())) {
     const at::ScalarType sums = accumulator_type(q_.scalar_type());
     problem_ = {.plan = plan.for_kernel(q_.size(2)),
