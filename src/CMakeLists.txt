@@ -94,6 +94,7 @@ hearth_add_library(hearth hearth
   train/eval_guard.cpp
   train/folder_lock.cpp
   train/fused_adam.cpp
+  train/inert_pickle.cpp
   train/lr_scheduler_parts.cpp
   train/matching.cpp
   train/metric_files.cpp
@@ -115,6 +116,7 @@ hearth_add_library(hearth hearth
   train/step_hooks.cpp
   train/stop_handler.cpp
   train/stored_tensor.cpp
+  train/torch_save_file.cpp
   train/train_step.cpp
   train/training_state.cpp
   train/weight_settings.cpp

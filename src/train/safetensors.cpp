@@ -190,7 +190,7 @@ std::string detail::header_of(const FileOrder& order, const Metadata& metadata,
 }
 
 Safetensors read_safetensors(const std::filesystem::path& path) {
-  detail::StoredFile stored = detail::open_model(path);
+  detail::StoredFile stored = detail::open_model(path, detail::Formats::OnlySafetensors);
   return {detail::read_all(stored.tensors), std::move(stored.metadata)};
 }
 

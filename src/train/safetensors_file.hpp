@@ -17,8 +17,11 @@ struct StoredFile {
 
 StoredFile open_safetensors(const std::shared_ptr<const ByteSource>& source);
 
+/// `Any` also takes the files of `torch.save`.
+enum class Formats : std::uint8_t { Any, OnlySafetensors };
+
 /// One file, the index of a sharded model, or a folder with either under its usual name.
-StoredFile open_model(const std::filesystem::path& path);
+HEARTH_API StoredFile open_model(const std::filesystem::path& path, Formats formats = Formats::Any);
 
 using FileOrder = std::vector<std::pair<std::string, at::Tensor>>;
 
@@ -26,10 +29,10 @@ using FileOrder = std::vector<std::pair<std::string, at::Tensor>>;
 FileOrder in_file_order(const TensorMap& tensors, const std::string& file);
 
 /// All that comes before the tensors' bytes, padded to `at_least` bytes.
-std::string header_of(const FileOrder& order, const Metadata& metadata, const std::string& file,
-                      size_t at_least = 0);
+HEARTH_API std::string header_of(const FileOrder& order, const Metadata& metadata,
+                                 const std::string& file, size_t at_least = 0);
 
 /// In quotes, on one line and of a length to read.
-std::string in_quotes(const std::string& text);
+HEARTH_API std::string in_quotes(const std::string& text);
 
 }  // namespace hearth::detail

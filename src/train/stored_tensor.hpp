@@ -1,6 +1,7 @@
 // Moves tensors to and from files in pieces, so that none is ever in memory twice.
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/train/tensor_map.hpp>
 
 #include <filesystem>
@@ -12,7 +13,7 @@ namespace hearth::detail {
 using ByteSink = std::function<void(std::string_view bytes)>;
 
 /// Passes on the row-major bytes of a dense tensor of any device and strides.
-void stream_bytes(const at::Tensor& tensor, const ByteSink& sink);
+HEARTH_API void stream_bytes(const at::Tensor& tensor, const ByteSink& sink);
 
 /// An open file, or bytes in memory.
 struct ByteSource {
@@ -26,7 +27,7 @@ struct ByteSource {
 };
 
 /// A tensor whose values are still in a file, or one in memory that stands in for such.
-class StoredTensor {
+class HEARTH_API StoredTensor {
  public:
   explicit StoredTensor(at::Tensor held);
   /// `label` begins each error message.

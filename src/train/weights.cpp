@@ -51,6 +51,10 @@ LoadedWeights load_weights(torch::nn::Module& module, const std::filesystem::pat
                    path.string());
 }
 
+TensorMap read_weights(const std::filesystem::path& path) {
+  return detail::read_all(detail::open_model(path).tensors);
+}
+
 void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
                   const SaveWeightsOptions& options) {
   TensorMap kept;

@@ -1,4 +1,4 @@
-// The C++ side of test_safetensors.py.
+// The C++ side of test_safetensors.py and test_torch_save.py.
 #include <hearth/nn/gat_conv.hpp>
 #include <hearth/train/weights.hpp>
 
@@ -10,6 +10,15 @@ int main(int argc, char** argv) {
     hearth::write_safetensors(args[2], hearth::read_safetensors(args[1]));
     return 0;
   }
+  if (args.size() == 3 && args[0] == "convert") {
+    try {
+      hearth::write_safetensors(args[2], {hearth::read_weights(args[1])});
+      return 0;
+    } catch (const c10::Error& error) {
+      std::cerr << error.what_without_backtrace() << '\n';
+      return 1;
+    }
+  }
   if (args.size() == 3 && args[0] == "tied") {
     torch::nn::Module model;
     model.register_parameter("head", model.register_parameter("table", at::zeros({3, 2})));
@@ -19,7 +28,7 @@ int main(int argc, char** argv) {
     return 0;
   }
   if (args.size() != 2 || args[0] != "gat") {
-    std::cerr << "usage: copy FROM TO | tied FROM TO | gat FOLDER\n";
+    std::cerr << "usage: copy FROM TO | convert FROM TO | tied FROM TO | gat FOLDER\n";
     return 2;
   }
   const std::filesystem::path folder = args[1];

@@ -37,11 +37,14 @@ HEARTH_API TensorMap weights_of(const torch::nn::Module& module);
 HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const TensorMap& weights,
                                       const LoadWeightsOptions& options = {});
 
-/// The same from a safetensors file, a sharded model's `model.safetensors.index.json`, or a folder
-/// with that index or a `model.safetensors`. It reads a few MiB at a time, straight into the
-/// module.
+/// The same from a safetensors file, a state dict of Python's `torch.save`, the index of a sharded
+/// model, or a folder with `model.safetensors`, `pytorch_model.bin` or the `.index.json` of either.
+/// It runs no code from the file, and reads a few MiB at a time, straight into the module.
 HEARTH_API LoadedWeights load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                                       const LoadWeightsOptions& options = {});
+
+/// Reads onto the CPU whatever `load_weights` takes, so that it can be renamed or reshaped first.
+HEARTH_API TensorMap read_weights(const std::filesystem::path& path);
 
 /// Writes `weights_of(module)` as safetensors.
 HEARTH_API void save_weights(const torch::nn::Module& module, const std::filesystem::path& path,
