@@ -52,6 +52,7 @@ hearth_add_test_objects(hearth_other_tests
   distributed/ranks_test.cpp
   emulator/traffic_test.cpp
   fuzz/cases_test.cpp
+  models/tokenizer_test.cpp
   nn/gat_conv_test.cpp
   nn/rms_norm_test.cpp
   nn/sparse_attention_test.cpp
@@ -115,6 +116,9 @@ foreach(program hearth_weights_tool hearth_training_bench hearth_checkpoint_benc
   target_compile_options(${program} PRIVATE -O1)
   target_link_libraries(${program} PRIVATE hearth::hearth fmt::fmt-header-only)
 endforeach()
+add_executable(hearth_tokenizer_tool models/tokenizer_tool.cpp)
+target_compile_options(hearth_tokenizer_tool PRIVATE -O0)
+target_link_libraries(hearth_tokenizer_tool PRIVATE hearth::models nlohmann_json::nlohmann_json)
 
 # The trainers again, from the same objects, with their ops on an emulated card.
 if(TARGET train_gat)
