@@ -24,6 +24,15 @@ struct DataArguments {
 
 void run_data(const DataArguments& arguments);
 
+struct TokenizeArguments {
+  std::string model;
+  std::string path;
+  bool crlf_as_lf = false;
+  bool json = false;
+};
+
+void run_tokenize(const TokenizeArguments& arguments);
+
 struct WorkloadInfo {
   std::string_view name;
   int64_t batch;

@@ -33,6 +33,17 @@ void add_data(CLI::App& app, DataArguments& a) {
   command.callback([&] { run_data(a); });
 }
 
+void add_tokenize(CLI::App& app, TokenizeArguments& a) {
+  CLI::App& command = *app.add_subcommand(
+      "tokenize", "Print the token ids of a text file, without adding special tokens");
+  command.add_option("--model", a.model, "A folder with a tokenizer.json, or that file")
+      ->required();
+  command.add_option("FILE", a.path, "The text")->required();
+  command.add_flag("--crlf-as-lf", a.crlf_as_lf, "Read CRLF line ends as LF");
+  command.add_flag("--json", a.json, "Print one JSON object");
+  command.callback([&] { run_tokenize(a); });
+}
+
 void add_bench(CLI::App& app, BenchArguments& a) {
   CLI::App& command = *app.add_subcommand(
       "bench", "Train reference models and the fused kernels, and time and watch them");
@@ -75,6 +86,7 @@ int main(int argc, char** argv) {
   using namespace hearth::cli;
   InfoArguments info;
   DataArguments data;
+  TokenizeArguments tokenize;
   BenchArguments bench;
   return example::run_program(
       "hearth", "Hardware-aware training for LibTorch.", argc, argv, [&](CLI::App& app) {
@@ -85,6 +97,7 @@ int main(int argc, char** argv) {
         });
         add_info(app, info);
         add_data(app, data);
+        add_tokenize(app, tokenize);
         add_bench(app, bench);
       });
 }
