@@ -54,6 +54,8 @@ hearth_add_test_objects(hearth_other_tests
   fuzz/cases_test.cpp
   models/tokenizer_test.cpp
   nn/gat_conv_test.cpp
+  nn/kv_cache_test.cpp
+  nn/lora_test.cpp
   nn/rms_norm_test.cpp
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp

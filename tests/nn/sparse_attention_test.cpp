@@ -28,11 +28,28 @@ TEST(SparseAttention, EqualsMultiheadAttention) {
   }
 }
 
-TEST(SparseAttention, RotaryTurnsPairsByTheirPosition) {
-  const Tensor x = torch::tensor({1.0, 0.0, 0.0, 2.0}).view({1, 1, 1, 4});
+TEST(SparseAttention, RotaryTurnsNeighborsByTheirPosition) {
+  SparseAttention layer(SparseAttentionOptions(4, 1).rotary(true).rotary_base(100).bias(false));
+  layer->in_proj->weight.detach().copy_(at::eye(4).repeat({3, 1}));
+  nn::KVCache cache;
+  const Tensor x = torch::tensor({1.0, 0.0, 0.0, 2.0}).view({1, 1, 4});
+  layer->forward_cached(x, cache, {}, torch::tensor({3}));
+  const Tensor nothing = at::empty({1, 1, 0, 4});
   EXPECT_TRUE(
-      close(detail::rotate(x, 3, 100).flatten(),
+      close(cache.append(nothing, nothing).first.flatten(),
             torch::tensor({std::cos(3.0), std::sin(3.0), -2 * std::sin(0.3), 2 * std::cos(0.3)})));
+}
+
+TEST(SparseAttention, PositionsStandForTheTokensBetween) {
+  SparseAttention layer(SparseAttentionOptions(10, 3).head_size(8).rotary(true).qk_norm(true));
+  const Tensor x = at::randn({2, 9, 10});
+  const Tensor kept = torch::tensor({0, 1, 5, 8});
+  const Tensor keep = at::zeros({9, 9}, at::kBool).index_fill_(1, kept, true);
+  EXPECT_TRUE(close(layer(x.index_select(1, kept), AttentionMask(), Tensor(), kept),
+                    layer(x, keep).index_select(1, kept)));
+  EXPECT_TRUE(close(layer->forward_cross(x.slice(1, 6), x), layer(x).slice(1, 6)));
+  EXPECT_ERROR(SparseAttention(10, 2)(x, AttentionMask(), Tensor(), at::arange(9)),
+               "the option rotary is off");
 }
 
 TEST(SparseAttention, DecodingTheLastTokensEqualsTheWholePass) {

@@ -73,6 +73,17 @@ TEST(TransformerBlock, DropsOnlyInTrainingAndClones) {
             expected, 0));
 }
 
+TEST(TransformerBlock, HasBiasesAndDropoutOnlyWhereAsked) {
+  nn::TransformerBlock block(
+      nn::TransformerBlockOptions(16, 2, 24).qkv_bias(true).attention_dropout(0.5));
+  EXPECT_TRUE(block->attention->in_proj->bias.defined());
+  EXPECT_FALSE(block->attention->out_proj->bias.defined() || block->ffn->down->bias.defined());
+  const Tensor x = at::randn({1, 9, 16});
+  EXPECT_FALSE(close(block(x), block(x)));
+  block->attention->eval();
+  EXPECT_TRUE(close(block(x), block(x), 0));
+}
+
 TEST(TransformerBlock, StandsInASequentialAndIsCloned) {
   nn::TransformerBlock block(8, 2, 16);
   nn::SparseAttention attention(8, 2);

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <ATen/autocast_mode.h>
+#include <hearth/nn/detail/projection.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <hearth/ops/ffn.hpp>
+#include <hearth/ops/norm.hpp>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/pimpl.h>
@@ -27,9 +30,12 @@ struct FusedFFNOptions {
   /// Takes [N, embed_dim, ...], such as images, and not [..., embed_dim].
   TORCH_ARG(bool, channels_first) = false;
   TORCH_ARG(FFNGemm, gemm) = FFNGemm::Auto;
+  /// Without it the projections hold arbitrary values, which saves time if you load them next.
+  TORCH_ARG(bool, initialize) = true;
 };
 
-/// A pre-norm gated feed-forward layer on `gated_ffn`.
+/// A pre-norm gated feed-forward layer on `gated_ffn`. With adapters, or with half-precision
+/// weights beside float32 input, it is made of `mixed_linear` and `gated_activation`.
 class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpointable {
  public:
   FusedFFNImpl(int64_t embed_dim, int64_t hidden_dim)
@@ -47,10 +53,7 @@ class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpoin
                 "FusedFFN: x has shape ", x.sizes(),
                 first ? "; expected [N, " : "; expected [..., ", options.embed_dim(),
                 first ? ", ...]" : "], or set the option channels_first");
-    const at::Tensor out = gated_ffn(
-        first ? x.movedim(1, -1) : x, gate_up->weight, down->weight,
-        {norm_weight, options.residual(), options.activation(), options.eps(),
-         options.recompute() || checkpointing(), gate_up->bias, down->bias, options.gemm()});
+    const at::Tensor out = run(first ? x.movedim(1, -1) : x);
     return first ? out.movedim(-1, 1).contiguous(x.suggest_memory_format()) : out;
   }
 
@@ -78,17 +81,33 @@ class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpoin
     if (options.bias()) gate_up->bias.copy_(at::cat({gate_bias, up_bias}));
   }
 
+  /// Freezes the layer, and adapts those of gate_proj, up_proj and down_proj that are targets.
+  void add_lora(const LoRAConfig& config) {
+    hearth::detail::prepare_for_lora(*this, config);
+    lora_config_ = config;
+    attach_adapters();
+  }
+
+  /// Adds the adapters to the weights, in float32 at least, removes them and unfreezes the layer.
+  void merge_lora() {
+    hearth::detail::prepare_for_merge(*this);
+    hearth::detail::merge_lora(*this, "gate_up_lora", gate_up, gate_up_lora);
+    hearth::detail::merge_lora(*this, "down_lora", down, down_lora);
+    lora_config_.reset();
+  }
+
   void reset() override {
     const int64_t width = options.embed_dim();
     const int64_t hidden = options.hidden_dim();
     TORCH_CHECK(width > 0 && hidden > 0, "FusedFFN: embed_dim is ", width, " and hidden_dim is ",
                 hidden, "; expected at least 1 each");
     if (options.norm()) norm_weight = register_parameter("norm_weight", torch::ones({width}));
+    using hearth::detail::make_projection;
     gate_up = register_module(
-        "gate_up",
-        torch::nn::Linear(torch::nn::LinearOptions(width, 2 * hidden).bias(options.bias())));
-    down = register_module(
-        "down", torch::nn::Linear(torch::nn::LinearOptions(hidden, width).bias(options.bias())));
+        "gate_up", make_projection(width, 2 * hidden, options.bias(), options.initialize()));
+    down = register_module("down",
+                           make_projection(hidden, width, options.bias(), options.initialize()));
+    attach_adapters();
   }
 
   void pretty_print(std::ostream& stream) const override {
@@ -99,6 +118,47 @@ class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpoin
   at::Tensor norm_weight;
   torch::nn::Linear gate_up{nullptr};  ///< The gate's rows come first.
   torch::nn::Linear down{nullptr};
+  LoRA gate_up_lora{nullptr};  ///< Like the next, empty unless `add_lora` targets it.
+  LoRA down_lora{nullptr};
+
+ private:
+  void attach_adapters() {
+    using hearth::detail::attach_lora;
+    const int64_t hidden = options.hidden_dim();
+    gate_up_lora = attach_lora(*this, "gate_up_lora", gate_up,
+                               {{"gate_proj", hidden}, {"up_proj", hidden}}, lora_config_);
+    down_lora =
+        attach_lora(*this, "down_lora", down, {{"down_proj", options.embed_dim()}}, lora_config_);
+  }
+
+  [[nodiscard]] bool can_fuse(const at::Tensor& x) const {
+    if (gate_up_lora || down_lora) return false;
+    const bool mixed = x.scalar_type() == at::kFloat && gate_up->weight.element_size() == 2;
+    return !mixed || at::autocast::is_autocast_enabled(x.device().type());
+  }
+
+  at::Tensor run(const at::Tensor& x) {
+    const bool recompute = options.recompute() || checkpointing();
+    if (can_fuse(x)) {
+      return gated_ffn(x, gate_up->weight, down->weight,
+                       {norm_weight, options.residual(), options.activation(), options.eps(),
+                        recompute, gate_up->bias, down->bias, options.gemm()});
+    }
+    if (!recompute) return run_unfused(x);
+    return hearth::detail::recomputed_in(
+        *this, [this](const at::Tensor& input) { return run_unfused(input); }, x);
+  }
+
+  at::Tensor run_unfused(const at::Tensor& x) {
+    using hearth::detail::project;
+    const at::Tensor normed = options.norm() ? fused_rms_norm(x, norm_weight, options.eps()) : x;
+    const at::Tensor hidden =
+        gated_activation(project(normed, gate_up, gate_up_lora), options.activation());
+    const at::Tensor out = project(hidden, down, down_lora);
+    return options.residual() ? x + out : out;
+  }
+
+  std::optional<LoRAConfig> lora_config_;
 };
 
 TORCH_MODULE(FusedFFN);

@@ -20,9 +20,21 @@ struct TransformerBlockOptions {
   TORCH_ARG(bool, rotary) = false;
   TORCH_ARG(double, rotary_base) = 10000.0;
   TORCH_ARG(Activation, activation) = Activation::SiLU;
+  /// Of every projection, unless `qkv_bias` or `out_bias` says otherwise.
   TORCH_ARG(bool, bias) = false;
   TORCH_ARG(double, eps) = 1e-6;
   TORCH_ARG(bool, recompute) = false;
+  TORCH_ARG(RotaryPairs, rotary_pairs) = RotaryPairs::Neighbors;
+  TORCH_ARG(std::optional<Llama3Scaling>, rotary_scaling) = std::nullopt;
+  TORCH_ARG(std::optional<int64_t>, head_size) = std::nullopt;
+  /// Of the queries, keys and values. By default as `bias`.
+  TORCH_ARG(std::optional<bool>, qkv_bias) = std::nullopt;
+  /// Of the attention's output projection. By default as `bias`.
+  TORCH_ARG(std::optional<bool>, out_bias) = std::nullopt;
+  TORCH_ARG(bool, qk_norm) = false;
+  /// On the attention's probabilities, in place of `dropout`.
+  TORCH_ARG(std::optional<double>, attention_dropout) = std::nullopt;
+  TORCH_ARG(bool, initialize) = true;
 };
 
 /// A pre-norm block: `x += attention(rms_norm(x))`, then `x += ffn(rms_norm(x))`.
@@ -37,27 +49,60 @@ class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
     TransformerBlockImpl::reset();
   }
 
-  /// `x` and the result are [B, L, embed_dim]. `bias` is added to the attention's scores.
+  /// `x` and the result are [B, L, embed_dim]. The other arguments go to the attention.
   at::Tensor forward(const at::Tensor& x, const AttentionMask& mask = {},
-                     const at::Tensor& bias = {}) {
-    return checkpointed(&TransformerBlockImpl::run, x, mask, bias);
+                     const at::Tensor& bias = {}, const at::Tensor& positions = {}) {
+    return checkpointed(&TransformerBlockImpl::run, x, mask, bias, positions);
+  }
+
+  /// For the tokens that follow those in `cache`. See `SparseAttentionImpl::forward_cached`.
+  at::Tensor forward_cached(const at::Tensor& x, KVCache& cache,
+                            const std::optional<AttentionMask>& mask = std::nullopt,
+                            const at::Tensor& positions = {}) {
+    const at::NoGradGuard no_grad;
+    return add_branches(x, attention->forward_cached(normed(x), cache, mask, positions));
+  }
+
+  /// Freezes the block, and gives each projection that is a target a trainable adapter.
+  void add_lora(const LoRAConfig& config) {
+    hearth::detail::prepare_for_lora(*this, config);
+    attention->add_lora(config);
+    ffn->add_lora(config);
+  }
+
+  /// Adds the adapters to the weights, in float32 at least, removes them and unfreezes the block.
+  void merge_lora() {
+    hearth::detail::prepare_for_merge(*this);
+    attention->merge_lora();
+    ffn->merge_lora();
   }
 
   void reset() override {
     const TransformerBlockOptions& o = options;
+    TORCH_CHECK(o.dropout() >= 0 && o.dropout() <= 1, "TransformerBlock: dropout is ", o.dropout(),
+                "; expected a value from 0 to 1");
     attention = register_module(
-        "attention", SparseAttention(SparseAttentionOptions(o.embed_dim(), o.heads(), o.dropout())
+        "attention", SparseAttention(SparseAttentionOptions(o.embed_dim(), o.heads())
+                                         .dropout(o.attention_dropout().value_or(o.dropout()))
                                          .key_heads(o.key_heads())
-                                         .bias(o.bias())
+                                         .head_size(o.head_size())
+                                         .bias(o.qkv_bias().value_or(o.bias()))
+                                         .out_bias(o.out_bias().value_or(o.bias()))
+                                         .qk_norm(o.qk_norm())
+                                         .eps(o.eps())
                                          .rotary(o.rotary())
-                                         .rotary_base(o.rotary_base())));
+                                         .rotary_base(o.rotary_base())
+                                         .rotary_pairs(o.rotary_pairs())
+                                         .rotary_scaling(o.rotary_scaling())
+                                         .initialize(o.initialize())));
     // Dropout comes between the FFN and its residual, so with it the two cannot be fused.
     ffn = register_module("ffn", FusedFFN(FusedFFNOptions(o.embed_dim(), o.hidden_dim())
                                               .activation(o.activation())
                                               .eps(o.eps())
                                               .residual(o.dropout() == 0)
                                               .bias(o.bias())
-                                              .recompute(o.recompute())));
+                                              .recompute(o.recompute())
+                                              .initialize(o.initialize())));
     norm_weight = register_parameter("norm_weight", torch::ones({o.embed_dim()}));
   }
 
@@ -72,17 +117,26 @@ class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(AttentionMask())},
-                           {2, torch::nn::AnyValue(at::Tensor())})
+                           {2, torch::nn::AnyValue(at::Tensor())},
+                           {3, torch::nn::AnyValue(at::Tensor())})
 
  private:
-  at::Tensor run(const at::Tensor& x, const AttentionMask& mask, const at::Tensor& bias) {
-    const at::Tensor y =
-        x + drop(attention(fused_rms_norm(x, norm_weight, options.eps()), mask, bias));
+  at::Tensor run(const at::Tensor& x, const AttentionMask& mask, const at::Tensor& bias,
+                 const at::Tensor& positions) {
+    return add_branches(x, attention(normed(x), mask, bias, positions));
+  }
+
+  [[nodiscard]] at::Tensor normed(const at::Tensor& x) const {
+    return fused_rms_norm(x, norm_weight, options.eps());
+  }
+
+  at::Tensor add_branches(const at::Tensor& x, const at::Tensor& attended) {
+    const at::Tensor y = x + drop(attended);
     return ffn->options.residual() ? ffn(y) : y + drop(ffn(y));
   }
 
   [[nodiscard]] at::Tensor drop(const at::Tensor& x) const {
-    return at::dropout(x, options.dropout(), is_training());
+    return options.dropout() == 0 ? x : at::dropout(x, options.dropout(), is_training());
   }
 };
 
