@@ -6,6 +6,10 @@ if(HEARTH_OPS_ONLY)
   return()
 endif()
 
+add_library(hearth_models_bridge MODULE models/bridge.cpp)
+target_compile_options(hearth_models_bridge PRIVATE -O0)
+target_link_libraries(hearth_models_bridge PRIVATE hearth::models)
+
 find_package(fmt 9 REQUIRED)
 find_package(GTest REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
@@ -52,6 +56,7 @@ hearth_add_test_objects(hearth_other_tests
   distributed/ranks_test.cpp
   emulator/traffic_test.cpp
   fuzz/cases_test.cpp
+  models/causal_lm_test.cpp
   models/tokenizer_test.cpp
   nn/gat_conv_test.cpp
   nn/kv_cache_test.cpp

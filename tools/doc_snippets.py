@@ -14,6 +14,7 @@ HEAD = """#include <hearth/data/dbn.hpp>
 #include <hearth/data/graph_files.hpp>
 #include <hearth/data/market_files.hpp>
 #include <hearth/hearth.hpp>
+#include <hearth/models.hpp>
 #include <torch/torch.h>
 #pragma GCC diagnostic ignored "-Wunused"
 #pragma GCC diagnostic ignored "-Wunused-variable"

@@ -1,4 +1,5 @@
-// All of hearth::hearth. The file readers are in <hearth/data/>, with the target hearth::data.
+// All of hearth::hearth. The file readers are in <hearth/data/>, with the target hearth::data, and
+// the language models in <hearth/models.hpp>, with the target hearth::models.
 #pragma once
 
 #include <hearth/bench/memory_profiler.hpp>
@@ -14,6 +15,8 @@
 #include <hearth/distributed/process_group.hpp>
 #include <hearth/nn/fused_ffn.hpp>
 #include <hearth/nn/gat_conv.hpp>
+#include <hearth/nn/kv_cache.hpp>
+#include <hearth/nn/lora.hpp>
 #include <hearth/nn/pointwise_conv.hpp>
 #include <hearth/nn/rms_norm.hpp>
 #include <hearth/nn/sparse_attention.hpp>

@@ -19,7 +19,7 @@ struct EmptyWeights {
 struct ModelSource {
   std::filesystem::path folder = {};
   std::string config_json = {};
-  /// Whether adapters have been merged into the weights since.
+  /// Whether adapters have since been merged into the model or the folder, so that the two differ.
   bool merged = false;
 };
 
@@ -68,6 +68,10 @@ class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
 
   /// Gradient checkpointing of each block. `HardwareConfig::gradient_checkpointing` sets it too.
   void set_checkpointing(bool on);
+
+  /// Backward computes each FFN's pre-activations again, which are about half of all that forward
+  /// would keep. That costs a quarter of the time that checkpointing does.
+  void set_ffn_recompute(bool on);
 
   /// Freezes every weight, and gives each block float32 adapters, which change nothing at first.
   void add_lora(const nn::LoRAConfig& config);

@@ -1,0 +1,154 @@
+// LoRA in PEFT's format.
+#include "models/lm/adapter.hpp"
+
+#include <hearth/models/pretrained.hpp>
+#include <hearth/train/weights.hpp>
+
+#include "models/files.hpp"
+#include "models/lm/config.hpp"
+#include "models/lm/fields.hpp"
+#include "models/lm/folder.hpp"
+#include "models/lm/layout.hpp"
+#include "train/safetensors_file.hpp"
+
+namespace hearth {
+namespace detail {
+namespace {
+
+constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+constexpr const char* kPickledAdapterFile = "adapter_model.bin";
+constexpr const char* kBaseField = "base_model_name_or_path";
+
+/// The fields that are read, and those that change nothing unless another one is set. Any other
+/// must be unset, so that an option which PEFT gains later is refused too.
+constexpr std::array<std::string_view, 19> kKnownAdapterFields{
+    "peft_type",      "task_type",         "r",
+    "lora_alpha",     "lora_dropout",      "use_rslora",
+    "target_modules", "init_lora_weights", "bias",
+    kBaseField,       "revision",          "peft_version",
+    "inference_mode", "auto_mapping",      "megatron_core",
+    "layers_pattern", "qalora_group_size", "ensure_weight_tying",
+    "eva_config"};
+
+ConfigFields adapter_fields(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / kAdapterConfigFile;
+  return {read_json_object(file), file.string() + ": "};
+}
+
+void refuse_other_methods(const ConfigFields& fields) {
+  fields.require(fields.get("peft_type") == "LORA", "peft_type", "Hearth implements LORA");
+  fields.require(!fields.is_set("task_type") || fields.get("task_type") == "CAUSAL_LM", "task_type",
+                 "Hearth implements CAUSAL_LM");
+  fields.require(!fields.is_set("bias") || fields.get("bias") == "none", "bias",
+                 "Hearth implements none");
+  const Json& start = fields.get("init_lora_weights");
+  fields.require(
+      !start.is_string() || start == "gaussian" || start == "orthogonal" || start == "eva",
+      "init_lora_weights", "Hearth implements only those that leave the model's weights alone");
+  for (const auto& item : fields.object().items()) {
+    if (std::ranges::count(kKnownAdapterFields, item.key()) == 0) fields.refuse_if_set(item.key());
+  }
+}
+
+/// A list names modules by the ends of their paths. For a pattern, the tensors tell what it
+/// matched. Either way, `check_fit` then finds a target that only some layers have.
+std::vector<std::string> read_targets(const ConfigFields& fields, const StoredMap& stored) {
+  const Json& modules = fields.get("target_modules");
+  const std::string implemented = "Hearth adapts " + c10::Join(", ", nn::kProjectionNames);
+  std::set<std::string> targets;
+  if (modules.is_array()) {
+    for (const Json& module : modules) {
+      const std::string path = module.is_string() ? module.get<std::string>() : "";
+      const std::string name = path.substr(path.rfind('.') + 1);
+      fields.require(std::ranges::count(nn::kProjectionNames, name) > 0, "target_modules",
+                     implemented + ", and not " + in_quotes(name));
+      targets.insert(name);
+    }
+  } else {
+    for (const auto& entry : stored) {
+      for (const std::string_view name : nn::kProjectionNames) {
+        if (entry.first.ends_with(c10::str('.', name, ".lora_A.weight"))) targets.emplace(name);
+      }
+    }
+  }
+  fields.require(!targets.empty(), "target_modules", implemented);
+  return {targets.begin(), targets.end()};
+}
+
+Json adapter_to_json(const nn::LoRAConfig& lora, const ModelSource& source) {
+  const bool has_base = !source.folder.empty() && !source.merged;
+  const bool whole_alpha = lora.alpha == std::floor(lora.alpha) && lora.alpha <= INT32_MAX;
+  return {{"peft_type", "LORA"},
+          {"task_type", "CAUSAL_LM"},
+          {kBaseField, has_base ? Json(source.folder.string()) : Json()},
+          {"r", lora.rank},
+          {"lora_alpha", whole_alpha ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
+          {"lora_dropout", lora.dropout},
+          {"use_rslora", lora.rank_stabilized},
+          {"target_modules", lora.targets},
+          {"bias", "none"},
+          {"inference_mode", true}};
+}
+
+void check_adapter_folder(const models::CausalLM& model, const std::filesystem::path& folder) {
+  const bool holds_base = is_same_folder(model->source.folder, folder) && !model->source.merged;
+  TORCH_CHECK(holds_base || !is_there(folder / kConfigFile), folder.string(),
+              ": this folder holds another model, to which transformers would apply the adapter; "
+              "choose another folder");
+}
+
+}  // namespace
+
+std::filesystem::path base_of_adapter(const std::filesystem::path& folder) {
+  const ConfigFields fields = adapter_fields(folder);
+  const Json& base = fields.get(kBaseField);
+  const std::filesystem::path path = base.is_string() ? base.get<std::string>() : "";
+  fields.require(!path.empty() && is_there(path / kConfigFile), kBaseField,
+                 "expected the folder of the adapter's model on this machine");
+  return path;
+}
+
+}  // namespace detail
+
+void models::load_lora(CausalLM& model, const std::filesystem::path& folder) {
+  const detail::ConfigFields fields = detail::adapter_fields(folder);
+  detail::refuse_other_methods(fields);
+  std::filesystem::path file = folder / detail::kAdapterWeightsFile;
+  if (!detail::is_there(file) && detail::is_there(folder / detail::kPickledAdapterFile))
+    file = folder / detail::kPickledAdapterFile;
+  const detail::StoredMap stored = detail::open_model(file).tensors;
+
+  nn::LoRAConfig lora;  // Its rank and alpha are PEFT's defaults.
+  lora.rank = fields.integer("r").value_or(lora.rank);
+  lora.alpha = fields.positive("lora_alpha").value_or(lora.alpha);
+  lora.dropout = fields.probability("lora_dropout");
+  lora.rank_stabilized = fields.flag("use_rslora");
+  lora.targets = detail::read_targets(fields, stored);
+  const detail::Layout layout = detail::adapter_layout(model->config(), lora);
+  detail::check_fit(layout, stored, file.string(), "adapter_config.json and the model");
+  model->add_lora(lora);
+  detail::copy_into(weights_of(*model), layout, stored);
+}
+
+void models::check_can_save_lora(const CausalLM& model, const std::filesystem::path& folder) {
+  detail::check_adapter_folder(model, folder);
+  const detail::FolderUpdate trial(folder);
+}
+
+void models::save_lora(const CausalLM& model, const std::filesystem::path& folder) {
+  TORCH_CHECK(model->lora(), "save_lora: the model has no adapters");
+  detail::check_adapter_folder(model, folder);
+  const TensorMap parameters = weights_of(*model);
+  Safetensors content{.metadata = {{"format", "pt"}}};
+  for (const detail::Placed& placed : detail::adapter_layout(model->config(), *model->lora()))
+    content.tensors.emplace(placed.name, placed.rows_in(parameters));
+
+  detail::FolderUpdate update(folder);
+  update.add_companions(model->source.folder);
+  write_safetensors(update.add(detail::kAdapterWeightsFile), content);
+  update.add_json(detail::kAdapterConfigFile,
+                  detail::adapter_to_json(*model->lora(), model->source));
+  update.commit();
+}
+
+}  // namespace hearth

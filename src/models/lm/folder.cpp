@@ -1,0 +1,127 @@
+#include "models/lm/folder.hpp"
+
+#include <fcntl.h>
+#include <hearth/device/log.hpp>
+#include <unistd.h>
+
+#include "models/files.hpp"
+#include "models/lm/config.hpp"
+
+namespace hearth::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kTokenizerFiles{"tokenizer.json",
+                                     "tokenizer_config.json",
+                                     "special_tokens_map.json",
+                                     "added_tokens.json",
+                                     "vocab.json",
+                                     "merges.txt",
+                                     "tokenizer.model",
+                                     "tekken.json",
+                                     "chat_template.jinja",
+                                     "chat_template.json"};
+constexpr const char* kMoreTemplates = "additional_chat_templates";
+
+/// Relative to `folder`.
+std::vector<fs::path> tokenizer_files_in(const fs::path& folder) {
+  std::vector<fs::path> names;
+  for (const char* name : kTokenizerFiles) {
+    if (is_there(folder / name)) names.emplace_back(name);
+  }
+  std::error_code error;
+  for (const auto& entry : fs::directory_iterator(folder / kMoreTemplates, error)) {
+    if (entry.path().extension() == ".jinja")
+      names.push_back(kMoreTemplates / entry.path().filename());
+  }
+  return names;
+}
+
+/// Makes the folder's new names last. Not every file system can.
+void sync_names(const fs::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
+}  // namespace
+
+bool is_there(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+bool is_same_folder(const fs::path& a, const fs::path& b) {
+  std::error_code error;
+  return fs::equivalent(a, b, error);
+}
+
+FolderUpdate::FolderUpdate(fs::path folder)
+    : folder_(std::move(folder)), waiting_(folder_ / ".saving") {
+  TORCH_CHECK(!folder_.empty(), "cannot save a model: the folder's name is empty");
+  std::error_code error;
+  fs::create_directories(waiting_, error);
+  TORCH_CHECK(!error, folder_.string(), ": cannot write: ", error.message());
+  lock_.emplace(waiting_ / "lock");
+}
+
+FolderUpdate::~FolderUpdate() {
+  std::error_code error;
+  fs::remove_all(waiting_, error);
+}
+
+fs::path FolderUpdate::add(const fs::path& name) {
+  std::error_code error;
+  TORCH_CHECK(!fs::is_directory(folder_ / name, error), (folder_ / name).string(),
+              ": cannot write: this is a folder");
+  added_.push_back(name);
+  return waiting_ / name;
+}
+
+void FolderUpdate::add_bytes(const fs::path& name, std::string_view bytes) {
+  AtomicFile file(add(name));
+  file.write(bytes);
+  file.commit();
+}
+
+void FolderUpdate::add_json(const std::string& name, const Json& json) {
+  add_bytes(name, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+}
+
+void FolderUpdate::add_companions(const fs::path& source) {
+  if (is_same_folder(source, folder_)) return;
+  drop(kGenerationFile);
+  if (source.empty()) return;
+  if (!is_there(source)) {
+    log(LogLevel::Warning, source.string() + " is gone, so " + folder_.string() +
+                               " gets no tokenizer or generation config");
+    return;
+  }
+  std::vector<fs::path> names = tokenizer_files_in(source);
+  // Files of two tokenizers must not mix. With none to bring, the one here stays.
+  if (!names.empty()) {
+    for (const fs::path& name : tokenizer_files_in(folder_)) drop(name);
+  }
+  if (is_there(source / kGenerationFile)) names.emplace_back(kGenerationFile);
+  for (const fs::path& name : names) add_bytes(name, read_file(source / name));
+}
+
+void FolderUpdate::commit() {
+  std::error_code error;
+  for (const fs::path& name : added_) {
+    fs::create_directories((folder_ / name).parent_path(), error);
+    if (!error) fs::rename(waiting_ / name, folder_ / name, error);
+    TORCH_CHECK(!error, (folder_ / name).string(), ": cannot write: ", error.message());
+    dropped_.erase(name);
+  }
+  sync_names(folder_);
+  for (const fs::path& name : dropped_) {
+    fs::remove(folder_ / name, error);
+    TORCH_CHECK(!error, (folder_ / name).string(),
+                ": cannot remove this file of the old model: ", error.message());
+  }
+}
+
+}  // namespace hearth::detail
