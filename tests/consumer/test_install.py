@@ -67,7 +67,7 @@ def test_a_copy_of_the_examples_trains_against_a_moved_prefix(tmp_path, monkeypa
     run(*configure, "-UCMAKE_DISABLE_FIND_PACKAGE_CLI11", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
 
     compilations = json.loads((build / "compile_commands.json").read_text())
-    assert {Path(entry["file"]).stem for entry in compilations} == set(TRAINERS)
+    assert {Path(entry["file"]).stem for entry in compilations} == {*TRAINERS, "finetune_lm"}
     for compilation in compilations:
         files = included_files(compilation)
         assert prefix.resolve() / "include" / "hearth" / "hearth.hpp" in files
