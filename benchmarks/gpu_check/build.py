@@ -10,7 +10,7 @@ from benchmarks.gpu_check import ROOT
 from benchmarks.gpu_check.report import Deadline, Failure
 
 MISSING_LIBRARIES = (
-    "This needs hwloc, fmt, spdlog, nlohmann_json, zlib, zstd, CLI11, GoogleTest and "
+    "This needs hwloc, fmt, spdlog, nlohmann_json, zlib, zstd, ICU, CLI11, GoogleTest and "
     "Boost.Context. "
     "docs/gpu-check.md shows how to bring them to a machine without a network."
 )

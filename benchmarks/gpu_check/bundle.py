@@ -24,11 +24,12 @@ LIBRARIES = {
     "cli11": ("libcli11-dev", r"libcli11-dev"),
     "zlib": ("zlib1g-dev", r"zlib1g(-dev)?"),
     "zstd": ("libzstd-dev", r"libzstd(-dev|1)"),
+    "icu": ("libicu-dev", r"libicu(-dev|\d+)"),
     "googletest": ("libgmock-dev", r"libg(mock|test)-dev"),
     "boost": ("libboost-context-dev", r"libboost(-context)?[\d.]+(-dev)?"),
 }
 # These load others of the bundle, which a program's own search path does not reach.
-LOADED_BY_PATH = ("hwloc", "spdlog")
+LOADED_BY_PATH = ("hwloc", "spdlog", "icu")
 DATA_SETS = ("cora", "tinyshakespeare")
 
 
@@ -67,6 +68,8 @@ def pack(file: Path, data: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, (package, wanted) in LIBRARIES.items():
             fetch(package, wanted, Path(folder) / name)
+        for archive in (Path(folder) / "icu").rglob("*.a"):  # As large again as the shared ones.
+            archive.unlink()
         for name in DATA_SETS:
             if (data / name).is_dir():
                 shutil.copytree(data / name, Path(folder) / "data" / name)

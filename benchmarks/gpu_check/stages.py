@@ -15,6 +15,7 @@ from benchmarks.gpu_check.trainers import compare_with_cpu
 
 # The values of HEARTH_TILE_SHAPES besides the default, "table".
 OTHER_TILE_SHAPES = ("narrow", "short")
+MODELS_BRIDGE = "hearth_models_bridge"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Check:
 
     def build_runtime(self, deadline: Deadline) -> str:
         self.need_a_build()
-        self.build.make(deadline, ["hearth_tests", "train_gat", "train_lm"])
+        self.build.make(deadline, ["hearth_tests", "train_gat", "train_lm", MODELS_BRIDGE])
         return ""
 
     def runtime(self, deadline: Deadline) -> str:
@@ -54,10 +55,14 @@ class Check:
         length = ["--seconds", "0.1", "--quick"] if self.quick else ["--seconds", "1"]
         return ["--device", self.device, *length]
 
-    def time_suite(self, deadline: Deadline, suite: str, peer: str = "torch") -> str:
+    def time_suite(
+        self, deadline: Deadline, suite: str, peer: str = "torch", needs_models: bool = False
+    ) -> str:
         if not importlib.util.find_spec(peer):
             raise Skip(f"{peer} is not installed.")
         self.build.ops(deadline)
+        if needs_models:
+            self.build.make(deadline, [MODELS_BRIDGE])
         options = [*self.timing_options(), "--heap", "default"]
         options += ["--no-compile"] if self.device == "cpu" else []
         return deadline.run(f"Timing {suite}", sys.executable, "-m", "benchmarks", *options, suite)
@@ -99,6 +104,10 @@ STAGES: dict[str, Callable[[Check, Deadline], str]] = {
     "time-attention": partial(Check.time_suite, suite="attention"),
     "time-gat": partial(Check.time_suite, suite="gat", peer="torch_geometric"),
     "time-ffn": partial(Check.time_suite, suite="ffn"),
+    "time-loss": partial(Check.time_suite, suite="loss"),
+    "time-finetune": partial(
+        Check.time_suite, suite="finetune", peer="transformers", needs_models=True
+    ),
     "build-tiles": Check.build_tiles,
     "time-tiles": Check.time_tiles,
 }

@@ -60,6 +60,7 @@ def test_the_cpu_mode_writes_a_report(tmp_path: Path) -> None:
     assert status == 0
     expected = ["**parity**: ok", "**runtime**: ok", "| train_lm |"]
     expected += ["| Causal attention |", "3x compiled PyG | not judged", "### GAT layer"]
+    expected += ["### The output head and its loss", "| All weights |"]
     expected += ["| 128 | causal | as built |", "Nothing failed."]
     places = [report.index(text) for text in expected]
     assert places == sorted(places)
