@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <hearth/models/text_file.hpp>
 #include <unicode/ucnv.h>
+#include <unicode/unistr.h>
 
 #include "models/files.hpp"
 
@@ -45,10 +46,13 @@ std::string convert_to_utf8(std::string_view bytes, const char* encoding, const 
   UErrorCode ignored = U_ZERO_ERROR;
   ucnv_getInvalidChars(from.getAlias(), invalid.data(), &count, &ignored);
   TORCH_CHECK(count > 0, file, ": ICU cannot read it as ", encoding, ": ", u_errorName(status));
+  // `text` may lack the last lines before the error, which ICU had yet to write.
+  const icu::UnicodeString before(bytes.data(), static_cast<int32_t>(read - bytes.data()),
+                                  encoding);
+  const auto line = std::count(before.getBuffer(), before.getBuffer() + before.length(), u'\n') + 1;
   TORCH_CHECK(false, fmt::format("{}:{}: the byte 0x{:02X} begins no character of {}; save the "
                                  "file as UTF-8",
-                                 file, std::ranges::count(text, '\n') + 1,
-                                 static_cast<uint8_t>(invalid[0]), encoding));
+                                 file, line, static_cast<uint8_t>(invalid[0]), encoding));
 }
 
 void turn_crlf_into_lf(std::string& text) {
