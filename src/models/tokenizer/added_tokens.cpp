@@ -10,6 +10,10 @@ namespace {
 
 /// The \w of Unicode's standard for regular expressions.
 bool is_word_character(UChar32 c) {
+  constexpr int kUnicodeOfTokenizers = 16;
+  UVersionInfo age;
+  u_charAge(c, age);
+  if (age[0] > kUnicodeOfTokenizers) return false;
   return u_isUAlphabetic(c) || u_hasBinaryProperty(c, UCHAR_JOIN_CONTROL) ||
          (U_GET_GC_MASK(c) & (U_GC_M_MASK | U_GC_ND_MASK | U_GC_PC_MASK)) != 0;
 }
