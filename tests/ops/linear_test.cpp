@@ -8,8 +8,12 @@
 namespace hearth::testing {
 namespace {
 
-class LinearParts : public OnEveryPath {};
-RUN_ON_EVERY_PATH(LinearParts);
+class GatedActivation : public OnEveryPath {};
+RUN_ON_EVERY_PATH(GatedActivation);
+
+class CpuProduct : public OnEveryPath {};
+INSTANTIATE_TEST_SUITE_P(, CpuProduct, ::testing::ValuesIn(cpu_routes()),
+                         ::testing::PrintToStringParamName());
 
 struct ProductSize {
   int64_t rows;
@@ -30,8 +34,7 @@ constexpr std::array<ProductSize, 11> kProductSizes{{{1, 301, 128},
                                                      {20, 1100, 33},
                                                      {21, 210, 801}}};
 
-TEST_P(LinearParts, TheProductAndItsGradientsMatchFloat64) {
-  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
+TEST_P(CpuProduct, TheProductAndItsGradientsMatchFloat64) {
   for (const auto stored : {at::kFloat, at::kHalf, at::kBFloat16}) {
     for (const auto& [rows, outputs, depth] : kProductSizes) {
       SCOPED_TRACE(c10::str(stored, ' ', rows, ' ', outputs, ' ', depth));
@@ -55,8 +58,7 @@ TEST_P(LinearParts, TheProductAndItsGradientsMatchFloat64) {
   }
 }
 
-TEST_P(LinearParts, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
-  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
+TEST_P(CpuProduct, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
   const int usual = at::get_num_threads();
   const auto in = leaves({at::randn({100, 900}), at::randn({150, 900})}, at::kCPU);
   std::vector<Tensor> first;
@@ -69,8 +71,7 @@ TEST_P(LinearParts, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
   at::set_num_threads(usual);
 }
 
-TEST_P(LinearParts, TheProductCanBeChangedInPlaceAndDifferentiatedTwice) {
-  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
+TEST_P(CpuProduct, TheProductCanBeChangedInPlaceAndDifferentiatedTwice) {
   const auto second_derivatives = [](const auto& linear, const std::vector<Tensor>& in) {
     const Tensor loss = linear(in[0], in[1], Tensor()).tanh_().sum();
     const auto first = torch::autograd::grad({loss}, in, {}, true, /*create_graph=*/true);
@@ -80,8 +81,7 @@ TEST_P(LinearParts, TheProductCanBeChangedInPlaceAndDifferentiatedTwice) {
   expect_all_close(second_derivatives(mixed_linear, in), second_derivatives(at::linear, in), 1e-4);
 }
 
-TEST_P(LinearParts, TheFfnGivesLibTorchsResultOnEachOfItsProducts) {
-  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "is for the CPU kernels";
+TEST_P(CpuProduct, TheFfnGivesLibTorchsResultOnEachOfItsProducts) {
   for (const int64_t tokens : {1, 3, 40}) {
     const auto in = leaves({at::randn({tokens, 130}), at::randn({2 * 70, 130}) / 10,
                             at::randn({130, 70}) / 10, at::randn({2 * 70}), at::randn({130})},
@@ -95,7 +95,7 @@ TEST_P(LinearParts, TheFfnGivesLibTorchsResultOnEachOfItsProducts) {
   }
 }
 
-TEST_P(LinearParts, TheGateMatchesFloat64) {
+TEST_P(GatedActivation, TheGateMatchesFloat64) {
   for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble}) {
     for (const int64_t hidden : {24, 19, 0}) {
       if (!takes(dtype)) continue;

@@ -81,9 +81,8 @@ std::vector<Route> gpu_routes() {
   return routes;
 }
 
-std::vector<Route> all_routes() {
-  std::vector<Route> routes = gpu_routes();
-  routes.push_back({"composite", Path::Composite, "forced"});
+std::vector<Route> cpu_routes() {
+  std::vector<Route> routes;
   for (const std::string& isa : detail::cpu_kernel_isas()) {
     routes.push_back({isa, Path::CpuKernel, isa, at::kCPU, [isa] {
                         const std::string before = detail::cpu_kernel_isa();
@@ -92,6 +91,13 @@ std::vector<Route> all_routes() {
                             nullptr, [before](void*) { detail::set_cpu_kernel_isa(before); });
                       }});
   }
+  return routes;
+}
+
+std::vector<Route> all_routes() {
+  std::vector<Route> routes = gpu_routes();
+  routes.push_back({"composite", Path::Composite, "forced"});
+  std::ranges::move(cpu_routes(), std::back_inserter(routes));
   return routes;
 }
 

@@ -24,7 +24,9 @@ inline std::ostream& operator<<(std::ostream& out, const Route& route) { return 
 
 /// Each emulated card in both orders, and HEARTH_TEST_DEVICE if that is a GPU.
 std::vector<Route> gpu_routes();
-/// Those, each instruction set of this CPU, and the composite path.
+/// Each instruction set of this CPU.
+std::vector<Route> cpu_routes();
+/// Both of those, and the composite path.
 std::vector<Route> all_routes();
 
 /// Watches what this thread's calls of Hearth's ops launch on the emulator, in a scope.
