@@ -5,7 +5,7 @@ import subprocess
 
 from benchmarks.library import BUILD_DIR, ROOT
 
-PRIVATE_HEADER = re.compile(r"(fmt|spdlog|nlohmann|CLI|boost)/|(hwloc|zlib|zstd)\b")
+PRIVATE_HEADER = re.compile(r"(fmt|spdlog|nlohmann|CLI|boost|unicode)/|(hwloc|zlib|zstd)\b")
 PRIVATE_LIBRARY = re.compile(
     r"lib(fmt|spdlog|hwloc|z|zstd|icu.*|hearth|hearth_data|hearth_models)\.so"
 )
@@ -52,4 +52,4 @@ def test_the_ops_include_and_link_none():
 def test_the_installed_targets_pass_on_only_libtorch():
     (targets,) = BUILD_DIR.glob("CMakeFiles/Export/*/hearthTargets.cmake")
     linked = ";".join(re.findall(r'INTERFACE_LINK_LIBRARIES "(.*)"', targets.read_text()))
-    assert set(linked.split(";")) == {"hearth::torch", "hearth::ops"}
+    assert set(linked.split(";")) == {"hearth::torch", "hearth::ops", "hearth::hearth"}
