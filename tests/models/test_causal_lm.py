@@ -25,10 +25,11 @@ def test_smollm2_has_the_logits_gradients_and_greedy_text_of_transformers(smollm
     ids = torch.tensor([prompt])
     with torch.no_grad():
         tiny.assert_close(ours.logits(ids), peer(ids).logits)
-    tiny.assert_same_gradients(ours, peer, ids, tolerance=1e-3)
     expected = greedy(peer, prompt, 12)
     assert ours.generate(prompt, 12) == expected
     assert CausalLM(smollm2, dtype=None).generate(prompt, 12) == expected
+    # In float32, transformers' own gradients are off by 1e-3.
+    tiny.assert_same_gradients(ours, peer.double(), ids, tolerance=3e-4)
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
@@ -45,6 +46,24 @@ def test_logits_gradients_and_cache(name, tmp_path):
     ends = torch.tensor(lengths).cumsum(0) - 1
     cached = torch.stack(ours.cached_logits(ids.split(lengths, 1)), 1)
     tiny.assert_close(cached, expected[:, ends])
+
+
+def test_recomputing_the_ffn_saves_less_and_keeps_the_gradients(tmp_path):
+    peer = tiny.make("llama", tmp_path)
+    ours = CausalLM(tmp_path)
+    ids = tiny.token_ids(70)
+
+    def saved_elements():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            ours.loss(ids, ids)
+        return sum(sizes)
+
+    before = saved_elements()
+    ours.set_ffn_recompute()
+    gate_and_up = 2 * peer.config.intermediate_size * peer.config.num_hidden_layers
+    assert before - saved_elements() >= gate_and_up * ids.numel()
+    tiny.assert_same_gradients(ours, peer, ids)
 
 
 def test_packed_documents_give_the_losses_of_each_alone(tmp_path):

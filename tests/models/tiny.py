@@ -90,9 +90,11 @@ def backward_both(ours, peer, ids):
     """Compares the losses, and leaves their gradients."""
     labels = ids.clone()
     labels[:, 3:6] = -100
-    expected = peer(ids, labels=labels).loss
+    result = peer(ids, labels=labels)
     actual = ours.loss(ids[:, :-1], labels[:, 1:])
-    assert_close(actual, expected)
+    assert_close(actual, result.loss)
+    # That loss is float32 even in a float64 model.
+    expected = torch.nn.functional.cross_entropy(result.logits[:, :-1].mT, labels[:, 1:])
     (actual + expected).backward()
 
 
@@ -106,4 +108,4 @@ def assert_same_gradients(ours, peer, ids, tolerance=1e-4):
     parameters = ours.parameters()
     assert parameters.keys() == packed.keys()
     for name, parts in packed.items():
-        assert_close(parameters[name].grad, torch.cat(parts), tolerance)
+        assert_close(parameters[name].grad, torch.cat(parts).float(), tolerance)
