@@ -86,7 +86,8 @@ class Trainer:
     def peak_mib(self, setup: Setup) -> float:
         """Of all tensors: weights, the optimizer's state, gradients and activations."""
         state = [tensor for each in self.optimizer.state.values() for tensor in each.values()]
-        return sum(t.nbytes for t in [*self.weights, *state]) / 2**20 + setup.peak_mib(self)
+        held: int = sum(t.nbytes for t in [*self.weights, *state])
+        return held / 2**20 + setup.peak_mib(self)
 
 
 def trainers_for(setup: Setup, folder: Path, tokens: int, lora: bool) -> dict[str, Trainer]:

@@ -44,8 +44,12 @@ def compare(setup: Setup, shape: tuple[int, int, int], ignored: float, table: Ta
         losses["compiled"] = torch.compile(eager, dynamic=False)
     # A sum's gradients are large enough for float16.
     grad = torch.tensor(float(tokens), device=setup.device)
+
+    def in_float32(loss: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+        return loss(x, weight, target).float()
+
     runs = {
-        name: with_gradients(lambda f=loss: f(x, weight, target).float(), [x, weight], grad)
+        name: with_gradients(partial(in_float32, loss), [x, weight], grad)
         for name, loss in losses.items()
     }
     ours = runs["hearth"]()
