@@ -7,6 +7,7 @@ if(HEARTH_OPS_ONLY)
 endif()
 
 add_library(hearth_models_bridge MODULE models/bridge.cpp)
+target_include_directories(hearth_models_bridge PRIVATE ../src)
 target_compile_options(hearth_models_bridge PRIVATE -O0)
 target_link_libraries(hearth_models_bridge PRIVATE hearth::models)
 

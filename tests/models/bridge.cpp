@@ -3,6 +3,8 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "models/lm/source.hpp"
+
 namespace {
 
 using at::Tensor;
@@ -82,5 +84,6 @@ TORCH_LIBRARY(hearth_models_bridge, m) {
              save_pretrained(self->model, folder, {dtype, max_shard_bytes});
            })
       // It then saves as a model that was made from a config does.
-      .def("forget_source", [](const Self& self) { self->model->source = {}; });
+      .def("forget_source",
+           [](const Self& self) { hearth::detail::ModelAccess::source(self->model) = {}; });
 }

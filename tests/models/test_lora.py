@@ -113,3 +113,39 @@ def test_other_options_of_pefts_are_refused_by_name(tmp_path):
             ours.load_lora(config.parent)
         config.write_text(valid)
     assert all(p.requires_grad for p in ours.parameters().values())
+
+
+@pytest.mark.parametrize("saved_first", [False, True])
+def test_an_adapter_names_only_a_folder_with_its_weights(saved_first, tmp_path, capfd):
+    tiny.make("llama", tmp_path / "base")
+    ours = CausalLM(tmp_path / "base")
+    ours.parameters()["norm_weight"].detach().mul_(2)
+    if saved_first:
+        ours.save(tmp_path / "tuned")
+    ours.add_lora()
+    ours.save_lora(tmp_path / "adapter")
+    assert ("names no base model" in capfd.readouterr().err) != saved_first
+    if saved_first:
+        ids = tiny.token_ids()
+        assert torch.equal(CausalLM(tmp_path / "adapter").logits(ids), ours.logits(ids))
+    else:
+        with pytest.raises(RuntimeError, match="base_model_name_or_path is null"):
+            CausalLM(tmp_path / "adapter")
+
+
+def test_an_adapters_own_tokenizer_is_saved_with_it(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    peft_model(tiny.make("llama", base), target_modules=["q_proj"]).save_pretrained(adapter)
+    for file in (
+        base / "tokenizer.json",
+        base / "chat_template.jinja",
+        adapter / "chat_template.jinja",
+    ):
+        file.write_text(file.parent.name)
+    ours = CausalLM(base)
+    ours.load_lora(adapter)
+    for save in (ours.save, ours.save_lora):
+        out = tmp_path / save.__name__
+        save(out)
+        assert (out / "tokenizer.json").read_text() == "base"
+        assert (out / "chat_template.jinja").read_text() == "adapter"

@@ -15,13 +15,18 @@ struct EmptyWeights {
   c10::Device device = at::kCPU;
 };
 
-/// The Hugging Face folder that a model was loaded from.
+/// What a model remembers of the Hugging Face folders that it was read from or written to.
 struct ModelSource {
-  std::filesystem::path folder = {};
   std::string config_json = {};
-  /// Whether adapters have since been merged into the model or the folder, so that the two differ.
-  bool merged = false;
+  /// The folder that an adapter names as its base, and a digest of the weights in it.
+  std::filesystem::path base = {};
+  size_t base_digest = 0;
+  /// The folders with its tokenizer and generation config. An earlier one overrides a later one.
+  std::vector<std::filesystem::path> companions = {};
+  bool has_own_eos_ids = false;  ///< Whether they replace those in the folders.
 };
+
+struct ModelAccess;
 
 }  // namespace hearth::detail
 
@@ -45,7 +50,6 @@ class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
  public:
   /// With random weights, drawn as `transformers` draws them.
   explicit CausalLMImpl(CausalLMConfig config);
-  CausalLMImpl(CausalLMConfig config, const detail::EmptyWeights& empty);
 
   /// The logits [B, L, vocabulary] of the token after each of `ids` [B, L]. `documents` is as in
   /// `LossOptions`.
@@ -80,6 +84,9 @@ class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
   /// first, and all become trainable.
   void merge_lora();
 
+  /// Sets the tokens that end a text, for `generate` and for the folders that are saved.
+  void set_eos_ids(std::vector<int64_t> ids);
+
   /// The parameters that are not frozen, for an optimizer.
   [[nodiscard]] std::vector<at::Tensor> trainable_parameters() const;
 
@@ -97,17 +104,20 @@ class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
   std::vector<nn::TransformerBlock> blocks;
   at::Tensor norm_weight;
   at::Tensor head;  ///< [vocabulary, embed_dim]. With `tied_head` it is `embedding`.
-  detail::ModelSource source;
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())})
 
  private:
+  friend detail::ModelAccess;
+  CausalLMImpl(CausalLMConfig config, const detail::EmptyWeights& empty);
+
   [[nodiscard]] at::Tensor embed(const at::Tensor& ids) const;
   [[nodiscard]] std::optional<int64_t> window_of(size_t layer) const;
 
   CausalLMConfig config_;
   detail::EmptyWeights empty_;
+  detail::ModelSource source_;
   std::optional<nn::LoRAConfig> lora_;
 };
 

@@ -37,7 +37,14 @@ HEARTH_API void save_pretrained(const CausalLM& model, const std::filesystem::pa
 /// LoRA does not compute is refused by name. After a refusal the model is as it was.
 HEARTH_API void load_lora(CausalLM& model, const std::filesystem::path& folder);
 
-/// Writes the adapters alone as PEFT does, with the tokenizer's files beside them.
+/// The folder of the model that the adapter in `folder` belongs to: that folder if it holds a
+/// model, or else the one that the adapter names. No value if that is not a folder on this machine.
+HEARTH_API std::optional<std::filesystem::path> find_adapter_base(
+    const std::filesystem::path& folder);
+
+/// Writes the adapters alone as PEFT does, with the tokenizer's files beside them. Their base is
+/// the folder that the model was last read from or written to without adapters. If its weights have
+/// changed since, they name no base, and there is a warning.
 HEARTH_API void save_lora(const CausalLM& model, const std::filesystem::path& folder);
 
 /// These throw what saving would throw about the folder, so that a run can fail before it trains.

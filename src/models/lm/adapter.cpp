@@ -1,6 +1,7 @@
 // LoRA in PEFT's format.
 #include "models/lm/adapter.hpp"
 
+#include <hearth/device/log.hpp>
 #include <hearth/models/pretrained.hpp>
 #include <hearth/train/weights.hpp>
 
@@ -9,6 +10,7 @@
 #include "models/lm/fields.hpp"
 #include "models/lm/folder.hpp"
 #include "models/lm/layout.hpp"
+#include "models/lm/source.hpp"
 #include "train/safetensors_file.hpp"
 
 namespace hearth {
@@ -75,12 +77,11 @@ std::vector<std::string> read_targets(const ConfigFields& fields, const StoredMa
   return {targets.begin(), targets.end()};
 }
 
-Json adapter_to_json(const nn::LoRAConfig& lora, const ModelSource& source) {
-  const bool has_base = !source.folder.empty() && !source.merged;
+Json adapter_to_json(const nn::LoRAConfig& lora, const std::optional<std::filesystem::path>& base) {
   const bool whole_alpha = lora.alpha == std::floor(lora.alpha) && lora.alpha <= INT32_MAX;
   return {{"peft_type", "LORA"},
           {"task_type", "CAUSAL_LM"},
-          {kBaseField, has_base ? Json(source.folder.string()) : Json()},
+          {kBaseField, base ? Json(base->string()) : Json()},
           {"r", lora.rank},
           {"lora_alpha", whole_alpha ? Json(static_cast<int64_t>(lora.alpha)) : Json(lora.alpha)},
           {"lora_dropout", lora.dropout},
@@ -91,7 +92,7 @@ Json adapter_to_json(const nn::LoRAConfig& lora, const ModelSource& source) {
 }
 
 void check_adapter_folder(const models::CausalLM& model, const std::filesystem::path& folder) {
-  const bool holds_base = is_same_folder(model->source.folder, folder) && !model->source.merged;
+  const bool holds_base = is_same_folder(current_base(model).value_or(""), folder);
   TORCH_CHECK(holds_base || !is_there(folder / kConfigFile), folder.string(),
               ": this folder holds another model, to which transformers would apply the adapter; "
               "choose another folder");
@@ -100,15 +101,24 @@ void check_adapter_folder(const models::CausalLM& model, const std::filesystem::
 }  // namespace
 
 std::filesystem::path base_of_adapter(const std::filesystem::path& folder) {
-  const ConfigFields fields = adapter_fields(folder);
-  const Json& base = fields.get(kBaseField);
-  const std::filesystem::path path = base.is_string() ? base.get<std::string>() : "";
-  fields.require(!path.empty() && is_there(path / kConfigFile), kBaseField,
-                 "expected the folder of the adapter's model on this machine");
-  return path;
+  const std::optional<std::filesystem::path> base = models::find_adapter_base(folder);
+  adapter_fields(folder).require(base.has_value(), kBaseField,
+                                 "that is no model's folder on this machine, so load the model "
+                                 "first and then call load_lora");
+  return *base;
 }
 
 }  // namespace detail
+
+std::optional<std::filesystem::path> models::find_adapter_base(
+    const std::filesystem::path& folder) {
+  const detail::Json named = detail::adapter_fields(folder).get(detail::kBaseField);
+  const std::filesystem::path base = named.is_string() ? named.get<std::string>() : "";
+  for (const std::filesystem::path& place : {folder, base}) {
+    if (!place.empty() && detail::is_there(place / detail::kConfigFile)) return place;
+  }
+  return std::nullopt;
+}
 
 void models::load_lora(CausalLM& model, const std::filesystem::path& folder) {
   const detail::ConfigFields fields = detail::adapter_fields(folder);
@@ -126,8 +136,12 @@ void models::load_lora(CausalLM& model, const std::filesystem::path& folder) {
   lora.targets = detail::read_targets(fields, stored);
   const detail::Layout layout = detail::adapter_layout(model->config(), lora);
   detail::check_fit(layout, stored, file.string(), "adapter_config.json and the model");
+  const std::vector<int64_t> eos_ids = detail::generation_eos_ids(folder);
   model->add_lora(lora);
   detail::copy_into(weights_of(*model), layout, stored);
+  if (!eos_ids.empty()) model->set_eos_ids(eos_ids);
+  std::vector<std::filesystem::path>& companions = detail::ModelAccess::source(model).companions;
+  companions.insert(companions.begin(), std::filesystem::canonical(folder));
 }
 
 void models::check_can_save_lora(const CausalLM& model, const std::filesystem::path& folder) {
@@ -144,11 +158,16 @@ void models::save_lora(const CausalLM& model, const std::filesystem::path& folde
     content.tensors.emplace(placed.name, placed.rows_in(parameters));
 
   detail::FolderUpdate update(folder);
-  update.add_companions(model->source.folder);
+  const std::optional<std::filesystem::path> base = detail::current_base(model);
+  update.add_companions(model);
   write_safetensors(update.add(detail::kAdapterWeightsFile), content);
-  update.add_json(detail::kAdapterConfigFile,
-                  detail::adapter_to_json(*model->lora(), model->source));
+  update.add_json(detail::kAdapterConfigFile, detail::adapter_to_json(*model->lora(), base));
   update.commit();
+  if (base) return;
+  detail::log(LogLevel::Warning,
+              folder.string() +
+                  ": the adapter names no base model, since no folder holds the weights that it "
+                  "was trained on; call save_pretrained before add_lora");
 }
 
 }  // namespace hearth

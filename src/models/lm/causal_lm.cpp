@@ -219,7 +219,13 @@ void CausalLMImpl::merge_lora() {
   detail::prepare_for_merge(*this);
   for (nn::TransformerBlock& block : blocks) block->merge_lora();
   lora_.reset();
-  source.merged = true;
+}
+
+void CausalLMImpl::set_eos_ids(std::vector<int64_t> ids) {
+  if (ids == config_.eos_ids) return;
+  for (const int64_t id : ids) TORCH_CHECK(id >= 0, "set_eos_ids: ", id, " is not a token id");
+  config_.eos_ids = std::move(ids);
+  source_.has_own_eos_ids = true;
 }
 
 std::vector<at::Tensor> CausalLMImpl::trainable_parameters() const {

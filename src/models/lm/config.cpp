@@ -66,6 +66,10 @@ constexpr std::array kUnimplementedFields{"quantization_config",
                                           "rope_interleaved",
                                           "use_mrope"};
 
+ConfigFields fields_in(const std::filesystem::path& file) {
+  return {read_json_object(file), file.string() + ": "};
+}
+
 const FamilyFacts& facts_of(Family family) { return kFamilies.at(static_cast<size_t>(family)); }
 
 Family read_family(const ConfigFields& fields) {
@@ -291,21 +295,21 @@ Json config_to_json(const CausalLMConfig& config) {
   return json;
 }
 
+std::vector<int64_t> generation_eos_ids(const std::filesystem::path& folder) {
+  std::error_code error;
+  const std::filesystem::path file = folder / kGenerationFile;
+  return std::filesystem::exists(file, error) ? read_eos_ids(fields_in(file))
+                                              : std::vector<int64_t>();
+}
+
 }  // namespace detail
 
 models::CausalLMConfig models::read_config(const std::filesystem::path& folder) {
-  const auto fields_in = [&](const char* name) {
-    return detail::ConfigFields(detail::read_json_object(folder / name),
-                                (folder / name).string() + ": ");
-  };
   std::error_code error;
   TORCH_CHECK(std::filesystem::is_directory(folder, error), folder.string(),
               ": this is not a folder; expected one that holds a model's config.json");
-  CausalLMConfig config = detail::config_from(fields_in(detail::kConfigFile));
-  if (std::filesystem::exists(folder / detail::kGenerationFile, error)) {
-    std::vector<int64_t> ids = detail::read_eos_ids(fields_in(detail::kGenerationFile));
-    if (!ids.empty()) config.eos_ids = std::move(ids);
-  }
+  CausalLMConfig config = detail::config_from(detail::fields_in(folder / detail::kConfigFile));
+  if (auto ids = detail::generation_eos_ids(folder); !ids.empty()) config.eos_ids = std::move(ids);
   return config;
 }
 

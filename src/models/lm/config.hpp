@@ -13,4 +13,7 @@ inline constexpr const char* kGenerationFile = "generation_config.json";
 /// Throws if `transformers` has no way to say this for the config's family.
 Json config_to_json(const models::CausalLMConfig& config);
 
+/// The `eos_token_id` of the folder's generation config, or none without that file.
+std::vector<int64_t> generation_eos_ids(const std::filesystem::path& folder);
+
 }  // namespace hearth::detail

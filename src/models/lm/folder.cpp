@@ -4,8 +4,11 @@
 #include <hearth/device/log.hpp>
 #include <unistd.h>
 
+#include <map>
+
 #include "models/files.hpp"
 #include "models/lm/config.hpp"
+#include "models/lm/source.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -90,22 +93,35 @@ void FolderUpdate::add_json(const std::string& name, const Json& json) {
   add_bytes(name, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
 }
 
-void FolderUpdate::add_companions(const fs::path& source) {
-  if (is_same_folder(source, folder_)) return;
-  drop(kGenerationFile);
-  if (source.empty()) return;
-  if (!is_there(source)) {
-    log(LogLevel::Warning, source.string() + " is gone, so " + folder_.string() +
-                               " gets no tokenizer or generation config");
-    return;
+void FolderUpdate::add_companions(const models::CausalLM& model) {
+  const ModelSource& source = ModelAccess::source(model);
+  std::map<fs::path, fs::path> files;  // Each name, and the folder that it comes from.
+  for (const fs::path& from : source.companions) {
+    if (!is_there(from)) {
+      log(LogLevel::Warning, from.string() + " is gone, so " + folder_.string() +
+                                 " does not get its tokenizer or generation config");
+    }
+    // Files of two whole tokenizers must not mix.
+    if (!files.contains(kTokenizerFiles.front())) {
+      for (const fs::path& name : tokenizer_files_in(from)) files.emplace(name, from);
+    }
   }
-  std::vector<fs::path> names = tokenizer_files_in(source);
-  // Files of two tokenizers must not mix. With none to bring, the one here stays.
-  if (!names.empty()) {
+  if (!files.empty()) {  // With no tokenizer to bring, the one here stays.
     for (const fs::path& name : tokenizer_files_in(folder_)) drop(name);
   }
-  if (is_there(source / kGenerationFile)) names.emplace_back(kGenerationFile);
-  for (const fs::path& name : names) add_bytes(name, read_file(source / name));
+  for (const auto& [name, from] : files) add_bytes(name, read_file(from / name));
+
+  drop(kGenerationFile);
+  const auto from = std::ranges::find_if(
+      source.companions, [](const fs::path& folder) { return is_there(folder / kGenerationFile); });
+  const bool found = from != source.companions.end();
+  if (source.has_own_eos_ids) {
+    Json generation = found ? read_json_object(*from / kGenerationFile) : Json::object();
+    generation["eos_token_id"] = model->config().eos_ids;
+    add_json(kGenerationFile, generation);
+  } else if (found) {
+    add_bytes(kGenerationFile, read_file(*from / kGenerationFile));
+  }
 }
 
 void FolderUpdate::commit() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <hearth/detail/atomic_file.hpp>
+#include <hearth/models/causal_lm.hpp>
 
 #include <optional>
 #include <set>
@@ -33,9 +34,9 @@ class FolderUpdate {
   /// Marks a file that must not outlast the update, unless it is also added.
   void drop(const std::filesystem::path& name) { dropped_.insert(name); }
 
-  /// Adds the tokenizer, chat templates and generation config in `source`, and drops those of the
-  /// model that was here. An empty `source` has none.
-  void add_companions(const std::filesystem::path& source);
+  /// Adds the model's tokenizer, chat templates and generation config, and drops those of the model
+  /// that was here.
+  void add_companions(const models::CausalLM& model);
 
   /// Moves the files in, in the order of their adding, and then removes the dropped ones.
   void commit();

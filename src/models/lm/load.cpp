@@ -6,6 +6,7 @@
 #include "models/lm/config.hpp"
 #include "models/lm/folder.hpp"
 #include "models/lm/layout.hpp"
+#include "models/lm/source.hpp"
 #include "train/safetensors_file.hpp"
 
 namespace hearth {
@@ -43,10 +44,12 @@ models::CausalLM load_base(const std::filesystem::path& folder,
   const Layout layout = model_layout(config);
   check_fit(layout, stored, folder.string(), kConfigFile);
 
-  models::CausalLM model(config,
-                         EmptyWeights{options.dtype.value_or(stored_type(stored)), options.device});
+  models::CausalLM model =
+      ModelAccess::make(config, {options.dtype.value_or(stored_type(stored)), options.device});
   copy_into(weights_of(*model), layout, stored);
-  model->source = {std::filesystem::canonical(folder), read_file(folder / kConfigFile)};
+  ModelAccess::source(model) = {.config_json = read_file(folder / kConfigFile),
+                                .companions = {std::filesystem::canonical(folder)}};
+  set_base(model, folder);
   return model;
 }
 
@@ -59,9 +62,8 @@ models::CausalLM models::load_pretrained(const std::filesystem::path& folder,
               "load_pretrained: dtype is ", *options.dtype,
               "; expected float16, bfloat16, float32 or float64");
   const bool has_adapter = detail::is_there(folder / detail::kAdapterConfigFile);
-  const bool only_adapter = has_adapter && !detail::is_there(folder / detail::kConfigFile);
   CausalLM model =
-      detail::load_base(only_adapter ? detail::base_of_adapter(folder) : folder, options);
+      detail::load_base(has_adapter ? detail::base_of_adapter(folder) : folder, options);
   if (has_adapter) load_lora(model, folder);
   model->eval();
   return model;

@@ -9,6 +9,7 @@
 #include "models/lm/config.hpp"
 #include "models/lm/folder.hpp"
 #include "models/lm/layout.hpp"
+#include "models/lm/source.hpp"
 #include "train/safetensors_file.hpp"
 
 namespace hearth {
@@ -29,7 +30,7 @@ const char* python_name(at::ScalarType type) {
 
 /// The file that the model came from keeps the fields that Hearth has no use for.
 Json config_to_save(const models::CausalLM& model, at::ScalarType type) {
-  const std::string& source = model->source.config_json;
+  const std::string& source = ModelAccess::source(model).config_json;
   Json json = source.empty() ? config_to_json(model->config()) : Json::parse(source);
   json["dtype"] = json["torch_dtype"] = python_name(type);  // The new name, and the old.
   return json;
@@ -133,13 +134,17 @@ void models::save_pretrained(const CausalLM& model, const std::filesystem::path&
   detail::check_model_folder(folder);
 
   detail::FolderUpdate update(folder);
-  detail::ModelSource& source = model.ptr()->source;
-  update.add_companions(source.folder);
+  update.add_companions(model);
   detail::add_weights(model, options, update);
   update.add_json(detail::kConfigFile, config);
   detail::drop_old_weights(folder, update);
   update.commit();
-  if (model->lora() && detail::is_same_folder(source.folder, folder)) source.merged = true;
+  std::filesystem::path& base = detail::ModelAccess::source(model).base;
+  if (!model->lora()) {
+    detail::set_base(model, folder);
+  } else if (detail::is_same_folder(base, folder)) {
+    base.clear();  // Its weights now have the adapters in them.
+  }
 }
 
 }  // namespace hearth
