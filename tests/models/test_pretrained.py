@@ -145,3 +145,12 @@ def test_what_hearth_does_not_compute_is_refused_by_name(tmp_path):
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(RuntimeError, match=r"lm_head\.weight has the type Char"):
         CausalLM(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "vocab.json"])
+def test_saving_spares_files_that_belong_to_no_model(name, tmp_path):
+    tiny.make("llama", tmp_path / "in")
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(RuntimeError, match=f"{name}: saving would replace this file"):
+        CausalLM(tmp_path / "in").save(tmp_path)
+    assert names_in(tmp_path) == {"in", name}

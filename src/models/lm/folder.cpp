@@ -7,6 +7,7 @@
 #include <map>
 
 #include "models/files.hpp"
+#include "models/lm/adapter.hpp"
 #include "models/lm/config.hpp"
 #include "models/lm/source.hpp"
 
@@ -41,6 +42,23 @@ std::vector<fs::path> tokenizer_files_in(const fs::path& folder) {
   return names;
 }
 
+/// A project of the user's may have files of these names too.
+void check_holds_no_other_work(const fs::path& folder) {
+  const auto refuse = [&](const fs::path& name) {
+    TORCH_CHECK(
+        false, (folder / name).string(),
+        ": saving would replace this file, which belongs to no model; choose another folder");
+  };
+  if (is_there(folder / kConfigFile)) {
+    const Json config =
+        Json::parse(read_file(folder / kConfigFile), nullptr, /*allow_exceptions=*/false);
+    if (!config.contains("model_type")) refuse(kConfigFile);
+  } else if (!is_there(folder / "tokenizer.json") && !is_there(folder / "tokenizer_config.json") &&
+             !is_there(folder / kAdapterConfigFile)) {
+    for (const fs::path& name : tokenizer_files_in(folder)) refuse(name);
+  }
+}
+
 /// Makes the folder's new names last. Not every file system can.
 void sync_names(const fs::path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
@@ -64,6 +82,7 @@ bool is_same_folder(const fs::path& a, const fs::path& b) {
 FolderUpdate::FolderUpdate(fs::path folder)
     : folder_(std::move(folder)), waiting_(folder_ / ".saving") {
   TORCH_CHECK(!folder_.empty(), "cannot save a model: the folder's name is empty");
+  check_holds_no_other_work(folder_);
   std::error_code error;
   fs::create_directories(waiting_, error);
   TORCH_CHECK(!error, folder_.string(), ": cannot write: ", error.message());

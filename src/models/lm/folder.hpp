@@ -21,7 +21,8 @@ bool is_same_folder(const std::filesystem::path& a, const std::filesystem::path&
 /// link to one file.
 class FolderUpdate {
  public:
-  /// Makes missing folders. Throws if the folder cannot be written, or is being saved to.
+  /// Makes missing folders. Throws if the folder cannot be written, is being saved to, or has
+  /// files with a model's names that belong to no model.
   explicit FolderUpdate(std::filesystem::path folder);
   ~FolderUpdate();
   FolderUpdate(const FolderUpdate&) = delete;
