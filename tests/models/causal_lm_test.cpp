@@ -81,6 +81,19 @@ TEST(CausalLM, SavesWhatItsFamilyCanHold) {
   EXPECT_ERROR(check_can_save_pretrained(model, folder.path() / "config.json"), "cannot write");
 }
 
+TEST(CausalLM, RefusesASaveThatWouldReadBackAsAnotherModel) {
+  const TempFolder folder;
+  CausalLM model(small_config());
+  model->norm_weight.detach().fill_(1e5);
+  EXPECT_ERROR(save_pretrained(model, folder.path(), {.dtype = at::kHalf}),
+               "model.norm.weight has values beyond the range of float16");
+  model->head = model->head.detach().clone();
+  EXPECT_ERROR(save_pretrained(model, folder.path()), "head was replaced or resized");
+  model->embedding.set_data(at::zeros({54, 16}));
+  EXPECT_ERROR(save_pretrained(model, folder.path()), "embedding was replaced or resized");
+  EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+}
+
 TEST(CausalLM, NamesATokenOutsideItsVocabulary) {
   CausalLM model(small_config());
   EXPECT_ERROR(model(torch::tensor({{1, 50}})), "the token id 50 is outside");

@@ -42,6 +42,20 @@ void check_model_folder(const std::filesystem::path& folder) {
               "choose another folder");
 }
 
+/// The config says what is saved, so the model must not have been rebuilt around it.
+void check_matches_config(const models::CausalLM& model) {
+  const models::CausalLMConfig& config = model->config();
+  const auto parameters = model->named_parameters(/*recurse=*/false);
+  const std::array<int64_t, 2> shape{config.vocabulary, config.embed_dim};
+  for (const auto& [name, table] :
+       {std::pair("embedding", model->embedding), {"head", model->head}}) {
+    TORCH_CHECK(
+        table.is_same(parameters[config.tied_head ? "embedding" : name]) && table.sizes() == shape,
+        "save_pretrained: the model's ", name,
+        " was replaced or resized; make a model of the new config, and copy the weights into it");
+  }
+}
+
 /// Writes a model's tensors one at a time, so that converting and merging hold no second model.
 class ShardWriter {
  public:
@@ -59,11 +73,21 @@ class ShardWriter {
     AtomicFile file(path);
     file.write(header_of(shapes, {{"format", "pt"}}, path.string()));
     for (const Placed& placed : shard)
-      stream_bytes(merged(placed).to(type_), [&](std::string_view bytes) { file.write(bytes); });
+      stream_bytes(converted(placed), [&](std::string_view bytes) { file.write(bytes); });
     file.commit();
   }
 
  private:
+  [[nodiscard]] at::Tensor converted(const Placed& placed) const {
+    const at::Tensor exact = merged(placed);
+    at::Tensor result = exact.to(type_);
+    const bool overflows = type_ == at::kHalf && result.isinf().any().item<bool>() &&
+                           exact.isfinite().all().item<bool>();
+    TORCH_CHECK(!overflows, "save_pretrained: ", placed.name,
+                " has values beyond the range of float16; save it in bfloat16 or float32");
+    return result;
+  }
+
   [[nodiscard]] at::Tensor merged(const Placed& placed) const {
     at::Tensor weight = placed.rows_in(parameters_);
     const auto* module = modules_.find(placed.lora_module);
@@ -130,6 +154,7 @@ void models::save_pretrained(const CausalLM& model, const std::filesystem::path&
               "; expected float16, bfloat16, float32 or float64");
   TORCH_CHECK(options.max_shard_bytes > 0, "save_pretrained: max_shard_bytes is ",
               options.max_shard_bytes, "; expected at least 1");
+  detail::check_matches_config(model);
   const detail::Json config = detail::config_to_save(model, options.dtype);
   detail::check_model_folder(folder);
 
