@@ -97,6 +97,8 @@ REFUSED_FIELDS = [
     ({"a_later_option": 1}, "a_later_option is 1"),
     ({"target_modules": ["q_proj", "lm_head"]}, 'and not "lm_head"'),
     ({"target_modules": ["q_proj", "k_proj"]}, "Missing: base_model.model.model.layers.0"),
+    ({"target_modules": ".*v_proj"}, "Unexpected: "),
+    ({"target_modules": ["layers.0.self_attn.q_proj"]}, "q_proj in all layers or in none"),
     ({"r": 5}, "lora_A.weight is [4, 32], not [5, 32]"),
 ]
 

@@ -11,6 +11,8 @@
 #include "models/lm/folder.hpp"
 #include "models/lm/layout.hpp"
 #include "models/lm/source.hpp"
+#include "models/tokenizer/regex.hpp"
+#include "models/tokenizer/unicode.hpp"
 #include "train/safetensors_file.hpp"
 
 namespace hearth {
@@ -52,29 +54,46 @@ void refuse_other_methods(const ConfigFields& fields) {
   }
 }
 
-/// A list names modules by the ends of their paths. For a pattern, the tensors tell what it
-/// matched. Either way, `check_fit` then finds a target that only some layers have.
-std::vector<std::string> read_targets(const ConfigFields& fields, const StoredMap& stored) {
+/// Whether PEFT would adapt the module of this path. A list names modules by the ends of their
+/// paths, and a string is a pattern for the whole path.
+bool is_target(const Json& modules, const std::string& path) {
+  if (modules.is_null()) return path.ends_with(".q_proj") || path.ends_with(".v_proj");
+  if (modules == "all-linear") return true;
+  if (modules.is_string()) {
+    const Regex pattern = compile_icu(modules.get<std::string>());
+    const icu::UnicodeString text = to_utf16(path);
+    UErrorCode status = U_ZERO_ERROR;
+    const std::unique_ptr<icu::RegexMatcher> matcher(pattern->matcher(text, status));
+    return matcher && matcher->matches(status);
+  }
+  return std::ranges::any_of(modules, [&](const Json& end) {
+    return end.is_string() && ("." + path).ends_with("." + end.get<std::string>());
+  });
+}
+
+std::vector<std::string> read_targets(const ConfigFields& fields,
+                                      const models::CausalLMConfig& config) {
   const Json& modules = fields.get("target_modules");
   const std::string implemented = "Hearth adapts " + c10::Join(", ", nn::kProjectionNames);
-  std::set<std::string> targets;
-  if (modules.is_array()) {
-    for (const Json& module : modules) {
-      const std::string path = module.is_string() ? module.get<std::string>() : "";
-      const std::string name = path.substr(path.rfind('.') + 1);
-      fields.require(std::ranges::count(nn::kProjectionNames, name) > 0, "target_modules",
-                     implemented + ", and not " + in_quotes(name));
-      targets.insert(name);
-    }
-  } else {
-    for (const auto& entry : stored) {
-      for (const std::string_view name : nn::kProjectionNames) {
-        if (entry.first.ends_with(c10::str('.', name, ".lora_A.weight"))) targets.emplace(name);
-      }
-    }
+  for (const Json& module : modules.is_array() ? modules : Json::array()) {
+    const std::string path = module.is_string() ? module.get<std::string>() : "";
+    const std::string name = path.substr(path.rfind('.') + 1);
+    fields.require(std::ranges::count(nn::kProjectionNames, name) > 0, "target_modules",
+                   implemented + ", and not " + in_quotes(name));
   }
-  fields.require(!targets.empty(), "target_modules", implemented);
-  return {targets.begin(), targets.end()};
+  std::map<std::string, int64_t> layers;  // For each projection, those in which it is a target.
+  for (const Placed& weight : model_layout(config)) {
+    const std::string path = weight.name.substr(0, weight.name.rfind('.'));
+    if (!weight.projection.empty() && is_target(modules, path)) ++layers[weight.projection];
+  }
+  fields.require(!layers.empty(), "target_modules", implemented);
+  std::vector<std::string> targets;
+  for (const auto& [projection, count] : layers) {
+    fields.require(count == config.layers, "target_modules",
+                   "Hearth adapts " + projection + " in all layers or in none");
+    targets.push_back(projection);
+  }
+  return targets;
 }
 
 Json adapter_to_json(const nn::LoRAConfig& lora, const std::optional<std::filesystem::path>& base) {
@@ -133,7 +152,7 @@ void models::load_lora(CausalLM& model, const std::filesystem::path& folder) {
   lora.alpha = fields.positive("lora_alpha").value_or(lora.alpha);
   lora.dropout = fields.probability("lora_dropout");
   lora.rank_stabilized = fields.flag("use_rslora");
-  lora.targets = detail::read_targets(fields, stored);
+  lora.targets = detail::read_targets(fields, model->config());
   const detail::Layout layout = detail::adapter_layout(model->config(), lora);
   detail::check_fit(layout, stored, file.string(), "adapter_config.json and the model");
   const std::vector<int64_t> eos_ids = detail::generation_eos_ids(folder);
