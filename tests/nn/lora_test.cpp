@@ -65,6 +65,7 @@ TEST(LoRA, GivesTheSameGradientsWithCheckpointingAndCloseOnesUnderAutocast) {
 TEST(LoRA, AdaptsCrossAttentionAndRefusesBadConfigs) {
   nn::SparseAttention layer(16, 2);
   EXPECT_ERROR(layer->add_lora({.targets = {"query"}}), "the target \"query\" is unknown");
+  EXPECT_ERROR(layer->add_lora({.targets = {"up_proj"}}), "no target; expected any of q_proj");
   EXPECT_ERROR(layer->add_lora({.rank = 0}), "rank is 0");
   EXPECT_TRUE(layer->in_proj->weight.requires_grad());
   layer->add_lora({});

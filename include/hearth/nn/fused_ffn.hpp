@@ -83,7 +83,7 @@ class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpoin
 
   /// Freezes the layer, and adapts those of gate_proj, up_proj and down_proj that are targets.
   void add_lora(const LoRAConfig& config) {
-    hearth::detail::prepare_for_lora(*this, config);
+    hearth::detail::prepare_for_lora(*this, config, hearth::detail::kFFNProjections);
     lora_config_ = config;
     attach_adapters();
   }

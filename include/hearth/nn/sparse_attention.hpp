@@ -89,7 +89,7 @@ class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl>,
 
   /// Freezes the layer, and adapts those of q_proj, k_proj, v_proj and o_proj that are targets.
   void add_lora(const LoRAConfig& config) {
-    hearth::detail::prepare_for_lora(*this, config);
+    hearth::detail::prepare_for_lora(*this, config, hearth::detail::kAttentionProjections);
     lora_config_ = config;
     attach_adapters();
   }

@@ -66,8 +66,9 @@ class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
   /// Freezes the block, and gives each projection that is a target a trainable adapter.
   void add_lora(const LoRAConfig& config) {
     hearth::detail::prepare_for_lora(*this, config);
-    attention->add_lora(config);
-    ffn->add_lora(config);
+    if (hearth::detail::adapts_any(config, hearth::detail::kAttentionProjections))
+      attention->add_lora(config);
+    if (hearth::detail::adapts_any(config, hearth::detail::kFFNProjections)) ffn->add_lora(config);
   }
 
   /// Adds the adapters to the weights, in float32 at least, removes them and unfreezes the block.

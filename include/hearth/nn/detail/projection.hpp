@@ -5,6 +5,8 @@
 #include <hearth/nn/lora.hpp>
 #include <torch/nn/modules/linear.h>
 
+#include <span>
+
 namespace hearth::detail {
 
 inline torch::nn::Linear make_projection(int64_t inputs, int64_t outputs, bool bias,
@@ -31,15 +33,25 @@ inline void set_trainable(const torch::nn::Module& module, bool trainable) {
   }
 }
 
-/// Checks that `module` can take these adapters, and freezes it.
-inline void prepare_for_lora(const torch::nn::Module& module, const nn::LoRAConfig& config) {
+using ProjectionNames = std::span<const std::string_view>;
+inline constexpr ProjectionNames kAttentionProjections = std::span(nn::kProjectionNames).first(4);
+inline constexpr ProjectionNames kFFNProjections = std::span(nn::kProjectionNames).last(3);
+
+inline bool adapts_any(const nn::LoRAConfig& config, ProjectionNames names) {
+  return std::ranges::any_of(names, [&](std::string_view name) { return config.adapts(name); });
+}
+
+/// Checks that `module`, which has the projections `own`, can take these adapters, and freezes it.
+inline void prepare_for_lora(const torch::nn::Module& module, const nn::LoRAConfig& config,
+                             ProjectionNames own = nn::kProjectionNames) {
   nn::LoRAImpl::check(config);
   const std::string known = c10::Join(", ", nn::kProjectionNames);
-  TORCH_CHECK(!config.targets.empty(), "add_lora: there are no targets; expected any of ", known);
   for (const std::string& target : config.targets) {
     TORCH_CHECK(std::ranges::count(nn::kProjectionNames, target) > 0, "add_lora: the target \"",
                 target, "\" is unknown; expected any of ", known);
   }
+  TORCH_CHECK(adapts_any(config, own), "add_lora: there is no target; expected any of ",
+              c10::Join(", ", own));
   for (const auto& inner : module.modules(/*include_self=*/false)) {
     TORCH_CHECK(inner->as<nn::LoRA>() == nullptr,
                 "add_lora: there are adapters already; call merge_lora first");
