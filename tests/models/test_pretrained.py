@@ -140,6 +140,11 @@ def test_what_hearth_does_not_compute_is_refused_by_name(tmp_path):
             CausalLM(tmp_path)
         config.write_text(valid)
 
+    config.write_text('{\n"model_type": "llama",\n}')
+    with pytest.raises(RuntimeError, match="not valid JSON at line 3: unexpected '}'"):
+        CausalLM(tmp_path)
+    config.write_text(valid)
+
     weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
     weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.int8)
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
