@@ -2,6 +2,8 @@
 
 #include <fstream>
 
+#include "io/git_lfs.hpp"
+
 namespace hearth::detail {
 
 std::string read_file(const std::filesystem::path& path) {
@@ -16,7 +18,9 @@ std::string read_file(const std::filesystem::path& path) {
 }
 
 Json read_json_object(const std::filesystem::path& path) {
-  return parse_json_object(read_file(path), path.string());
+  const std::string text = read_file(path);
+  refuse_git_lfs_pointer(text, path.string());
+  return parse_json_object(text, path.string());
 }
 
 }  // namespace hearth::detail

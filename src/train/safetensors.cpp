@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "io/git_lfs.hpp"
 #include "io/json.hpp"
 #include "train/safetensors_file.hpp"
 
@@ -119,6 +120,7 @@ detail::StoredFile detail::open_safetensors(const std::shared_ptr<const ByteSour
   source->read(0, &length, sizeof(length));
   TORCH_CHECK((length & 0xffffffff) != 0x04034b50, file,
               ": this is a zip archive, as torch.save writes; expected safetensors");
+  refuse_git_lfs_pointer({reinterpret_cast<const char*>(&length), sizeof(length)}, file);
   TORCH_CHECK(length <= kLargestHeader, file, ": not safetensors, or its header of ", length,
               " bytes is beyond the limit of 16 MiB");
   const uint64_t data_start = sizeof(length) + length;

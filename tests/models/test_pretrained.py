@@ -159,3 +159,11 @@ def test_saving_spares_files_that_belong_to_no_model(name, tmp_path):
     with pytest.raises(RuntimeError, match=f"{name}: saving would replace this file"):
         CausalLM(tmp_path / "in").save(tmp_path)
     assert names_in(tmp_path) == {"in", name}
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path):
+    tiny.make("llama", tmp_path)
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\nsize 269060552\n")
+    with pytest.raises(RuntimeError, match=f"{name}: this is a Git LFS pointer"):
+        CausalLM(tmp_path)
