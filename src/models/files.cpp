@@ -1,5 +1,6 @@
 #include "models/files.hpp"
 
+#include <array>
 #include <fstream>
 
 #include "io/git_lfs.hpp"
@@ -7,12 +8,12 @@
 namespace hearth::detail {
 
 std::string read_file(const std::filesystem::path& path) {
-  std::error_code error;
-  const auto size = std::filesystem::file_size(path, error);
-  TORCH_CHECK(!error, path.string(), ": ", error.message());
-  std::string text(size, '\0');
   std::ifstream file(path, std::ios::binary);
-  TORCH_CHECK(file.read(text.data(), std::ssize(text)), path.string(), ": ",
+  std::string text;
+  std::array<char, 1 << 16> piece{};  // A pipe has no size to ask for.
+  while (file.read(piece.data(), piece.size()).gcount() > 0)
+    text.append(piece.data(), file.gcount());
+  TORCH_CHECK(file.eof() && !file.bad(), path.string(), ": ",
               std::generic_category().message(errno));
   return text;
 }

@@ -68,6 +68,8 @@ void turn_crlf_into_lf(std::string& text) {
 std::string read_text(const std::filesystem::path& path, const ReadTextOptions& options) {
   const std::string content = detail::read_file(path);
   std::string_view bytes = content;
+  TORCH_CHECK(!bytes.starts_with("\x1F\x8B"), path.string(),
+              ": this file is compressed with gzip; unpack it, or pipe it through zcat");
   const char* encoding = take_byte_order_mark(bytes);
   std::string text = convert_to_utf8(bytes, encoding, path.string());
   // English in UTF-16 is also valid UTF-8, with a NUL beside each letter.

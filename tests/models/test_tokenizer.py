@@ -187,6 +187,9 @@ def test_the_command_keeps_line_ends_unless_told(programs, tmp_path, plain):
     assert "CRLF" in done.stderr
     with_lf = peer.encode(text.replace("\r", ""), add_special_tokens=False).ids
     assert programs.result(*command, "--crlf-as-lf") == {"tokens": len(with_lf), "ids": with_lf}
+    assert (
+        programs.result(*command[:-1], "/dev/stdin", input=text.replace("\r", ""))["ids"] == with_lf
+    )
 
 
 def split_on(pattern, behavior="Isolated"):
