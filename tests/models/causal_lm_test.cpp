@@ -72,7 +72,7 @@ TEST(CausalLM, SavesWhatItsFamilyCanHold) {
   config.windows = {4, std::nullopt};
   config.eos_ids = {1, 7};
   EXPECT_ERROR(save_pretrained(CausalLM(config), folder.path()),
-               "LlamaForCausalLM cannot have this model's qkv_bias");
+               "LlamaForCausalLM cannot have this model's value of qkv_bias");
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
   config.family = models::Family::Qwen2;
   const CausalLM model(config);

@@ -160,7 +160,8 @@ void read_rotary(const ConfigFields& fields, CausalLMConfig& config) {
 std::optional<int64_t> read_window(const ConfigFields& fields, Family family) {
   if (family == Family::Llama) {
     fields.require(!fields.is_set("sliding_window"), "sliding_window",
-                   "a llama has none, so use the model_type mistral");
+                   "a llama has no window in training, so remove the field, or for a window use "
+                   "the model_type mistral");
     return std::nullopt;
   }
   if (family != Family::Mistral && !fields.flag("use_sliding_window")) return std::nullopt;
@@ -253,7 +254,8 @@ void check_expressible(const CausalLMConfig& config, const Json& json) {
       {"windows", read.windows == config.windows}};
   for (const auto& [field, same] : kept) {
     TORCH_CHECK(same, "save_pretrained: transformers' ", facts_of(config.family).architecture,
-                " cannot have this model's ", field, "; choose another family");
+                " cannot have this model's value of ", field,
+                "; change that, or choose another family");
   }
 }
 
