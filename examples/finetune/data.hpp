@@ -28,7 +28,7 @@ inline std::optional<int64_t> tokenizer_end_id(const Tokenizer& tokenizer, const
 inline std::optional<int64_t> end_id(const CausalLM& model, const Tokenizer& tokenizer,
                                      const Arguments& a) {
   if (a.end_token) {
-    const std::vector<int64_t> ids = tokenizer.encode(*a.end_token);
+    const std::vector<int64_t> ids = tokenizer.encode(*a.end_token, /*add_special_tokens=*/false);
     TORCH_CHECK(ids.size() == 1, "--end-token ", *a.end_token, " is ", ids.size(),
                 " tokens to this model; expected one");
     return ids.front();

@@ -18,7 +18,7 @@ void run_tokenize(const TokenizeArguments& arguments) {
                                        ": its CRLF line ends are tokenised as they are; "
                                        "--crlf-as-lf reads them as LF, as finetune_lm does");
   }
-  const std::vector<int64_t> ids = tokenizer.encode(text);
+  const std::vector<int64_t> ids = tokenizer.encode(text, /*add_special_tokens=*/false);
   if (arguments.json) {
     std::cout << fmt::format("{{\"tokens\":{},\"ids\":[{}]}}\n", ids.size(), fmt::join(ids, ","));
   } else {

@@ -13,8 +13,8 @@ int main(int argc, char** argv) {
   const auto request = nlohmann::json::parse(std::cin);
   nlohmann::json answer{{"size", tokenizer.size()}};
   for (const auto& text : request.at("texts").get<std::vector<std::string>>()) {
-    answer["ids"].push_back(tokenizer.encode(text));
-    answer["with_special"].push_back(tokenizer.encode(text, /*add_special_tokens=*/true));
+    answer["ids"].push_back(tokenizer.encode(text, /*add_special_tokens=*/false));
+    answer["with_special"].push_back(tokenizer.encode(text));
   }
   for (const auto& ids : request.at("ids").get<std::vector<std::vector<int64_t>>>()) {
     answer["decoded"].push_back(tokenizer.decode(ids));

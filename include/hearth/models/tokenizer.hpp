@@ -24,7 +24,7 @@ class HEARTH_API Tokenizer {
   /// Throws, naming the byte, if the text is not UTF-8. A special token that the text spells out
   /// always gets its id. `add_special_tokens` adds those of the post-processor, such as a BOS.
   [[nodiscard]] std::vector<int64_t> encode(std::string_view text,
-                                            bool add_special_tokens = false) const;
+                                            bool add_special_tokens = true) const;
 
   /// Bytes that form no character become U+FFFD. An id without a token, as in a model with a padded
   /// vocabulary, gives no text.

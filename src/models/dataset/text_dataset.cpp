@@ -26,7 +26,7 @@ struct Corpus {
 
 /// What the tokenizer's template puts before a text.
 std::vector<int64_t> leading_ids(const Tokenizer& tokenizer) {
-  const std::vector<int64_t> bare = tokenizer.encode("a");
+  const std::vector<int64_t> bare = tokenizer.encode("a", /*add_special_tokens=*/false);
   const std::vector<int64_t> whole = tokenizer.encode("a", /*add_special_tokens=*/true);
   return {whole.begin(), std::ranges::search(whole, bare).begin()};
 }
@@ -53,7 +53,7 @@ class CorpusEncoder {
                           ? detail::looks_like_json(text, name)
                           : options_.format == TextFormat::JsonLines;
     if (!json) {
-      corpus.plain = tokenizer_.encode(without_blank_end(text));
+      corpus.plain = ids_of(without_blank_end(text));
       return corpus;
     }
     TORCH_CHECK(options_.end_id, name, ": its examples need an end-of-text token, and none is set");
@@ -81,10 +81,14 @@ class CorpusEncoder {
   }
 
  private:
+  [[nodiscard]] std::vector<int64_t> ids_of(std::string_view text) const {
+    return tokenizer_.encode(text, /*add_special_tokens=*/false);
+  }
+
   void add(const detail::TextExample& example, Corpus& corpus) const {
     ExampleReport& report = *corpus.report;
-    std::vector<int64_t> ids = tokenizer_.encode(example.prompt.value_or(""));
-    const std::vector<int64_t> completion = tokenizer_.encode(example.completion);
+    std::vector<int64_t> ids = ids_of(example.prompt.value_or(""));
+    const std::vector<int64_t> completion = ids_of(example.completion);
     int64_t prompt_length = std::ssize(ids);
     ids.insert(ids.end(), completion.begin(), completion.end());
     // A text that a chat template wrote may have its BOS and its end token already.
