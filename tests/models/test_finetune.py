@@ -284,6 +284,12 @@ def test_says_what_became_of_unusual_examples(programs, tiny, tmp_path):
     assert result["training_tokens"] == 101 + 2 * repeated
 
 
+def test_only_the_last_rows_of_a_long_text_are_held_out(finetune, tmp_path):
+    (tmp_path / "a.jsonl").write_text(as_lines([{"text": TEXT}]))
+    result = finetune("--text", tmp_path / "a.jsonl", "--steps", 0)
+    assert 0 < result["validation_tokens"] < result["training_tokens"] / 8
+
+
 def test_a_validation_file_is_held_out_whole(programs, tiny, tmp_path):
     (tmp_path / "a.jsonl").write_text(as_lines(EXAMPLES[:9]))
     flags = ("--text", tiny.examples, "--validation-text", tmp_path / "a.jsonl", "--steps", 0)

@@ -20,7 +20,7 @@ constexpr int64_t kFewestTokens = 2;
 struct Corpus {
   std::string name;
   std::vector<int64_t> plain = {};
-  std::vector<Documents> examples = {};  ///< Only a long "text" has several documents.
+  Documents examples = {};  ///< A long "text" gives several.
   std::optional<ExampleReport> report = std::nullopt;
 };
 
@@ -60,7 +60,6 @@ class CorpusEncoder {
     ExampleReport& report = corpus.report.emplace();
     report.ignored_keys = detail::read_examples(
         text, name, [&](const detail::TextExample& example) { add(example, corpus); });
-    report.used = std::ssize(corpus.examples);
     return corpus;
   }
 
@@ -113,7 +112,8 @@ class CorpusEncoder {
     }
     if (documents.size() > 1) ++report.split;
     documents.front().first_target = std::max<int64_t>(std::ssize(leading_) + prompt_length, 1);
-    corpus.examples.push_back(std::move(documents));
+    ++report.used;
+    std::ranges::move(documents, std::back_inserter(corpus.examples));
   }
 
   const Tokenizer& tokenizer_;
@@ -130,7 +130,7 @@ void check_enough(const Corpus& corpus, int64_t parts, int64_t context) {
     return;
   }
   const ExampleReport& report = *corpus.report;
-  if (report.used >= parts) return;
+  if (std::ssize(corpus.examples) >= parts) return;
   TORCH_CHECK(report.too_long.empty(), corpus.name, ": ", report.too_long.size(),
               " example(s) do not fit a context of ", context, ", which leaves ", report.used,
               "; all fit a context of ", report.needed_context);
@@ -152,17 +152,17 @@ Corpus hold_out_tokens(Corpus& corpus, const TextDatasetOptions& options) {
 }
 
 using ExampleCounts =
-    std::map<std::reference_wrapper<const Documents>, int64_t, std::less<Documents>>;
+    std::map<std::reference_wrapper<const TokenDocument>, int64_t, std::less<TokenDocument>>;
 
-ExampleCounts count_copies(const std::vector<Documents>& examples) {
+ExampleCounts count_copies(const Documents& examples) {
   ExampleCounts copies;
-  for (const Documents& example : examples) ++copies[example];
+  for (const TokenDocument& example : examples) ++copies[example];
   return copies;
 }
 
 /// Takes the last examples, and passes over those with a copy for as long as there are others.
 Corpus hold_out_examples(Corpus& corpus, const TextDatasetOptions& options) {
-  std::vector<Documents>& examples = corpus.examples;
+  Documents& examples = corpus.examples;
   std::vector<size_t> order(examples.size());
   std::iota(order.rbegin(), order.rend(), 0);
   const ExampleCounts copies = count_copies(examples);
@@ -172,18 +172,18 @@ Corpus hold_out_examples(Corpus& corpus, const TextDatasetOptions& options) {
   Corpus held{corpus.name};
   int64_t tokens = 0;
   for (const size_t i : order) {
-    for (const TokenDocument& document : examples[i]) tokens += std::ssize(document.ids);
+    tokens += std::ssize(examples[i].ids);
     if (tokens > options.max_validation_tokens && !held.examples.empty()) break;
     held.examples.push_back(std::exchange(examples[i], {}));
   }
-  std::erase(examples, Documents());
+  std::erase_if(examples, [](const TokenDocument& example) { return example.ids.empty(); });
   return held;
 }
 
 int64_t count_repeated(const Corpus& held, const Corpus& training) {
   const ExampleCounts trained = count_copies(training.examples);
-  return std::ranges::count_if(held.examples,
-                               [&](const Documents& example) { return trained.contains(example); });
+  return std::ranges::count_if(
+      held.examples, [&](const TokenDocument& example) { return trained.contains(example); });
 }
 
 }  // namespace
@@ -208,8 +208,7 @@ TextDataset make_text_dataset(std::string_view text, const std::string& name,
 
   const auto pack = [&](Corpus& corpus, bool fill) {
     Documents documents = encoder.cut(corpus.plain, fill);
-    for (Documents& example : corpus.examples)
-      std::ranges::move(example, std::back_inserter(documents));
+    std::ranges::move(corpus.examples, std::back_inserter(documents));
     return PackedRows(std::move(documents), options.context);
   };
   const int64_t repeated = count_repeated(held, training);
