@@ -71,6 +71,10 @@ inline void describe_examples(const std::string& file, const hearth::models::Exa
         lines.size() > kLinesShown ? " and more" : "", report.needed_context);
   }
   if (report.empty > 0) notes << file << ": left out " << report.empty << " empty example(s)\n";
+  if (report.empty_completions > 0) {
+    notes << file << ": " << report.empty_completions
+          << " completion(s) are empty, which teaches the model to answer nothing\n";
+  }
   if (report.split > 0) notes << file << ": " << report.split << " text(s) take several rows\n";
   if (!report.ignored_keys.empty())
     notes << fmt::format("{}: ignored the key(s) {}\n", file, fmt::join(report.ignored_keys, ", "));

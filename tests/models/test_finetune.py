@@ -284,6 +284,34 @@ def test_says_what_became_of_unusual_examples(programs, tiny, tmp_path):
     assert result["training_tokens"] == 101 + 2 * repeated
 
 
+def test_examples_may_be_written_by_a_chat_template_or_from_a_table(
+    programs, finetune, tiny, tmp_path
+):
+    marked = [
+        {"prompt": "<s>" + e["prompt"], "completion": e["completion"] + "</s>\n"} for e in EXAMPLES
+    ]
+    (tmp_path / "a.jsonl").write_text(as_lines(marked))
+    clean = finetune("--text", tiny.examples, "--steps", 0)
+    assert (
+        finetune("--text", tmp_path / "a.jsonl", "--steps", 0)["initial_loss"]
+        == clean["initial_loss"]
+    )
+
+    rows = [
+        {"prompt": None, "completion": None, "text": "a fox"},
+        {"prompt": "a", "completion": "", "text": None},
+    ]
+    (tmp_path / "a.jsonl").write_text(as_lines(rows))
+    done = programs.run("finetune_lm", *tiny.flags("--text", tmp_path / "a.jsonl", "--steps", 0))
+    assert "2 example(s)" in done.stderr
+    assert "1 completion(s) are empty" in done.stderr
+
+    (tmp_path / "a.csv").write_text("prompt,completion\n" + "a,b\n" * 9)
+    assert "this is a table" in programs.error(
+        "finetune_lm", *tiny.flags("--text", tmp_path / "a.csv")
+    )
+
+
 def test_only_the_last_rows_of_a_long_text_are_held_out(finetune, tmp_path):
     (tmp_path / "a.jsonl").write_text(as_lines([{"text": TEXT}]))
     result = finetune("--text", tmp_path / "a.jsonl", "--steps", 0)

@@ -34,8 +34,9 @@ struct TextDatasetOptions {
 /// What became of the examples in a file of JSON Lines.
 struct ExampleReport {
   int64_t used = 0;
-  int64_t empty = 0;  ///< Left out, since they hold no text.
-  int64_t split = 0;  ///< Each a "text" that takes several rows.
+  int64_t empty = 0;              ///< Left out, since they hold no text.
+  int64_t empty_completions = 0;  ///< Used, and so they teach the model to answer nothing.
+  int64_t split = 0;              ///< Each a "text" that takes several rows.
   /// The lines that are left out, since a prompt and its completion do not fit a row.
   std::vector<int64_t> too_long = {};
   int64_t needed_context = 0;  ///< What the longest of those needs.

@@ -62,6 +62,8 @@ bool looks_like_json(std::string_view text, const std::string& name) {
   std::string extension = std::filesystem::path(name).extension().string();
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   if (extension == ".json" || extension == ".jsonl" || extension == ".ndjson") return true;
+  TORCH_CHECK(extension != ".csv" && extension != ".tsv", name,
+              ": this is a table; convert it to JSON Lines, or set the format to plain text");
   if (opens_object(text) || opens_array_of_objects(text)) return true;
   int64_t lines = 0;
   int64_t objects = 0;
@@ -84,6 +86,10 @@ std::set<std::string> read_examples(std::string_view text, const std::string& na
     Json object = parse_json_object(line, place);
     TextExample example;
     example.line = number;
+    // A table's export has every column on every line.
+    for (const char* key : {"prompt", "completion"}) {
+      if (object.contains("text") && object.value(key, Json()).is_null()) object.erase(key);
+    }
     if (object.contains("prompt") || object.contains("completion")) {
       example.prompt = take_string(object, "prompt", place);
       example.completion = take_string(object, "completion", place);

@@ -84,10 +84,18 @@ class CorpusEncoder {
     return tokenizer_.encode(text, /*add_special_tokens=*/false);
   }
 
+  /// Many chat templates write a line end after the end token.
+  [[nodiscard]] std::vector<int64_t> without_space_after_end(std::vector<int64_t> ids) const {
+    const auto after = std::find(ids.rbegin(), ids.rend(), options_.end_id).base();
+    if (after != ids.begin() && without_blank_end(tokenizer_.decode({after, ids.end()})).empty())
+      ids.erase(after, ids.end());
+    return ids;
+  }
+
   void add(const detail::TextExample& example, Corpus& corpus) const {
     ExampleReport& report = *corpus.report;
     std::vector<int64_t> ids = ids_of(example.prompt.value_or(""));
-    const std::vector<int64_t> completion = ids_of(example.completion);
+    const std::vector<int64_t> completion = without_space_after_end(ids_of(example.completion));
     int64_t prompt_length = std::ssize(ids);
     ids.insert(ids.end(), completion.begin(), completion.end());
     // A text that a chat template wrote may have its BOS and its end token already.
@@ -112,6 +120,7 @@ class CorpusEncoder {
     }
     if (documents.size() > 1) ++report.split;
     documents.front().first_target = std::max<int64_t>(std::ssize(leading_) + prompt_length, 1);
+    if (completion.empty()) ++report.empty_completions;
     ++report.used;
     std::ranges::move(documents, std::back_inserter(corpus.examples));
   }
