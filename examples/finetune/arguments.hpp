@@ -20,7 +20,7 @@ struct Arguments : RunFlags {
 
   std::string model;
   std::optional<std::string> output;
-  std::optional<at::ScalarType> output_type;
+  std::optional<at::ScalarType> output_dtype;
   bool merge = false;
 
   std::optional<std::string> text;
@@ -42,7 +42,7 @@ struct Arguments : RunFlags {
   std::optional<double> lora_alpha;
   std::optional<double> lora_dropout;
   std::vector<std::string> lora_targets;
-  std::optional<at::ScalarType> frozen_type;
+  std::optional<at::ScalarType> frozen_dtype;
 
   std::string prompt = "Once upon a time";
   hearth::models::GenerateOptions generation;
@@ -62,8 +62,8 @@ inline const CLI::Validator kAboveZero =
     number_where("more than 0", [](double x) { return x > 0; });
 inline const CLI::Validator kFromZero = number_where("0 or more", [](double x) { return x >= 0; });
 
-inline void add_type_flag(CLI::App& app, const char* flag, std::optional<at::ScalarType>& type,
-                          const char* description) {
+inline void add_dtype_flag(CLI::App& app, const char* flag, std::optional<at::ScalarType>& type,
+                           const char* description) {
   add_choice(app, flag, type, {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}},
              description);
 }
@@ -75,8 +75,8 @@ inline void add_model_flags(CLI::App& app, Arguments& a) {
                                 "A folder for the tuned model, or with LoRA the adapter");
   app.add_flag("--merge", a.merge, "With LoRA, write a whole model with the adapter merged in")
       ->needs(output);
-  add_type_flag(app, "--output-type", a.output_type, "Of a whole model; fp32 by default");
-  app.get_option("--output-type")->needs(output);
+  add_dtype_flag(app, "--output-dtype", a.output_dtype, "Of a whole model; fp32 by default");
+  app.get_option("--output-dtype")->needs(output);
 }
 
 inline void add_text_flags(CLI::App& app, Arguments& a) {
@@ -135,8 +135,8 @@ inline void add_lora_flags(CLI::App& app, Arguments& a) {
       ->check(CLI::IsMember(std::vector<std::string>(names.begin(), names.end())))
       ->default_str("")
       ->needs(rank);
-  add_type_flag(app, "--frozen-type", a.frozen_type,
-                "Of weights that are not trained; as they are stored by default");
+  add_dtype_flag(app, "--frozen-dtype", a.frozen_dtype,
+                 "Of weights that are not trained; as they are stored by default");
 }
 
 inline void add_generation_flags(CLI::App& app, Arguments& a) {

@@ -35,7 +35,7 @@ class Identity {
               {"targets", "--lora-targets", lora ? targets_of(*lora) : "none"},
               {"seed", "--seed", std::to_string(a.seed)},
               {"context", "--context", std::to_string(context_of(model, a))},
-              {"model", "--model or --frozen-type", digest_of(model, a), /*readable=*/false},
+              {"model", "--model or --frozen-dtype", digest_of(model, a), /*readable=*/false},
               {"training", "--text, or with another part of it held out",
                std::to_string(data.training.fingerprint()), /*readable=*/false},
               {"validation", "--validation-text", std::to_string(data.validation.fingerprint()),

@@ -36,12 +36,12 @@ inline bool starts_from_adapter(const Arguments& a) {
 /// On the CPU, with the adapters of the folder or of the flags.
 inline CausalLM load_model(const Arguments& a) {
   const bool trains_all = a.steps > 0 && a.lora_rank == 0 && !starts_from_adapter(a);
-  TORCH_CHECK(!trains_all || !a.frozen_type,
-              "--frozen-type needs --lora-rank, since no weight is frozen without it");
+  TORCH_CHECK(!trains_all || !a.frozen_dtype,
+              "--frozen-dtype needs --lora-rank, since no weight is frozen without it");
   TORCH_CHECK(a.lora_rank > 0 || (!a.lora_alpha && !a.lora_dropout && a.lora_targets.empty()),
               "--lora-rank is 0, so the other --lora flags would do nothing");
   CausalLM model =
-      hearth::models::load_pretrained(a.model, {.dtype = trains_all ? at::kFloat : a.frozen_type});
+      hearth::models::load_pretrained(a.model, {.dtype = trains_all ? at::kFloat : a.frozen_dtype});
   if (const auto& own = model->lora()) {
     TORCH_CHECK(as_flags(with_lora_flags(*own, a)) == as_flags(*own), a.model, ": its adapter has ",
                 as_flags(*own), "; leave those flags out, or first write it with --merge");
@@ -60,8 +60,8 @@ inline bool writes_adapter(const CausalLM& model, const Arguments& a) {
 inline void check_output(const CausalLM& model, const Arguments& a) {
   TORCH_CHECK(!a.output->empty(), "--output is empty; expected a folder");
   TORCH_CHECK(model->lora() || !a.merge, "--merge needs --lora-rank, or an adapter as --model");
-  TORCH_CHECK(!writes_adapter(model, a) || a.output_type.value_or(at::kFloat) == at::kFloat,
-              "an adapter is written in fp32, so this --output-type needs --merge");
+  TORCH_CHECK(!writes_adapter(model, a) || a.output_dtype.value_or(at::kFloat) == at::kFloat,
+              "an adapter is written in fp32, so this --output-dtype needs --merge");
   std::error_code absent;
   TORCH_CHECK(!std::filesystem::equivalent(a.model, *a.output, absent), *a.output,
               ": --output would overwrite --model; give it a folder of its own");
@@ -78,7 +78,7 @@ inline void write_output(const CausalLM& model, const Arguments& a, std::ostream
     notes << "Wrote the adapter to " << *a.output << ". --merge writes a whole model instead.\n";
   } else {
     hearth::models::save_pretrained(model, *a.output,
-                                    {.dtype = a.output_type.value_or(at::kFloat)});
+                                    {.dtype = a.output_dtype.value_or(at::kFloat)});
     notes << "Wrote the model to " << *a.output << '\n';
   }
 }
