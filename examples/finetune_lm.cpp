@@ -24,7 +24,7 @@ Inputs read_inputs(hearth::ProcessGroup& group, const Arguments& a) {
               "--checkpoint and --metrics need --steps above 0");
   at::manual_seed(a.seed);
   CausalLM model = load_model(a);
-  Inputs in{Tokenizer::load(a.model), model};
+  Inputs in{Tokenizer::load(tokenizer_file(a, "tokenizer.json")), model};
   if (a.text || a.steps > 0) in.data = read_data(model, in.tokenizer, a);
   in.prompt = encode_prompt(model, in.tokenizer, a);
   in.stop_ids = stop_ids(model, in.tokenizer, in.data && in.data->examples, a);

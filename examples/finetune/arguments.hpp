@@ -19,6 +19,7 @@ struct Arguments : RunFlags {
   Arguments() { checkpoint_every = 50; }
 
   std::string model;
+  std::optional<std::string> base_model;
   std::optional<std::string> output;
   std::optional<at::ScalarType> output_dtype;
   bool merge = false;
@@ -71,6 +72,8 @@ inline void add_dtype_flag(CLI::App& app, const char* flag, std::optional<at::Sc
 inline void add_model_flags(CLI::App& app, Arguments& a) {
   app.add_option("--model", a.model, "A Hugging Face folder with a model, or with a LoRA adapter")
       ->required();
+  app.add_option("--base-model", a.base_model,
+                 "The model of that adapter, if not the folder that it names");
   auto* output = app.add_option("--output", a.output,
                                 "A folder for the tuned model, or with LoRA the adapter");
   app.add_flag("--merge", a.merge, "With LoRA, write a whole model with the adapter merged in")
@@ -121,7 +124,7 @@ inline void add_training_flags(CLI::App& app, Arguments& a) {
 }
 
 inline void add_lora_flags(CLI::App& app, Arguments& a) {
-  auto* rank = app.add_option("--lora-rank", a.lora_rank, "Of new adapters; 0 trains all weights")
+  auto* rank = app.add_option("--lora-rank", a.lora_rank, "Of new adapters; 0 adds none")
                    ->check(CLI::Range(0, 4096));
   app.add_option("--lora-alpha", a.lora_alpha, "Twice the rank by default")
       ->check(kAboveZero)

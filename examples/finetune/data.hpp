@@ -15,7 +15,7 @@ using hearth::models::Tokenizer;
 
 /// The `eos_token` of the folder's tokenizer_config.json, which is a string or an object with one.
 inline std::optional<int64_t> tokenizer_end_id(const Tokenizer& tokenizer, const Arguments& a) {
-  const auto path = std::filesystem::path(a.model) / "tokenizer_config.json";
+  const auto path = tokenizer_file(a, "tokenizer_config.json");
   if (!exists(path)) return std::nullopt;
   auto config = nlohmann::json::parse(hearth::models::read_text(path), nullptr, false);
   TORCH_CHECK(config.is_object(), path.string(), ": this is not a JSON object");

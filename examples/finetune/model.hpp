@@ -33,6 +33,24 @@ inline bool starts_from_adapter(const Arguments& a) {
   return exists(std::filesystem::path(a.model) / "adapter_config.json");
 }
 
+/// The folder with the pretrained weights.
+inline std::filesystem::path base_folder(const Arguments& a) {
+  TORCH_CHECK(!a.base_model || starts_from_adapter(a), "--base-model needs an adapter as --model");
+  if (!starts_from_adapter(a)) return a.model;
+  if (a.base_model) return *a.base_model;
+  const auto named = hearth::models::find_adapter_base(a.model);
+  TORCH_CHECK(named, a.model,
+              ": this adapter's base_model_name_or_path is no model's folder on this machine; "
+              "give that folder as --base-model");
+  return *named;
+}
+
+/// PEFT saves an adapter without a tokenizer, unless it is asked to.
+inline std::filesystem::path tokenizer_file(const Arguments& a, const char* name) {
+  const std::filesystem::path own = std::filesystem::path(a.model) / name;
+  return exists(own) ? own : base_folder(a) / name;
+}
+
 /// On the CPU, with the adapters of the folder or of the flags.
 inline CausalLM load_model(const Arguments& a) {
   const bool trains_all = a.steps > 0 && a.lora_rank == 0 && !starts_from_adapter(a);
@@ -40,8 +58,10 @@ inline CausalLM load_model(const Arguments& a) {
               "--frozen-dtype needs --lora-rank, since no weight is frozen without it");
   TORCH_CHECK(a.lora_rank > 0 || (!a.lora_alpha && !a.lora_dropout && a.lora_targets.empty()),
               "--lora-rank is 0, so the other --lora flags would do nothing");
-  CausalLM model =
-      hearth::models::load_pretrained(a.model, {.dtype = trains_all ? at::kFloat : a.frozen_dtype});
+  CausalLM model = hearth::models::load_pretrained(
+      base_folder(a), {.dtype = trains_all ? at::kFloat : a.frozen_dtype});
+  if (starts_from_adapter(a) && !equivalent(base_folder(a), a.model))
+    hearth::models::load_lora(model, a.model);
   if (const auto& own = model->lora()) {
     TORCH_CHECK(as_flags(with_lora_flags(*own, a)) == as_flags(*own), a.model, ": its adapter has ",
                 as_flags(*own), "; leave those flags out, or first write it with --merge");
@@ -65,6 +85,8 @@ inline void check_output(const CausalLM& model, const Arguments& a) {
   std::error_code absent;
   TORCH_CHECK(!std::filesystem::equivalent(a.model, *a.output, absent), *a.output,
               ": --output would overwrite --model; give it a folder of its own");
+  TORCH_CHECK(!std::filesystem::equivalent(base_folder(a), *a.output, absent), *a.output,
+              ": --output would overwrite the adapter's base model; give it a folder of its own");
   if (writes_adapter(model, a)) {
     hearth::models::check_can_save_lora(model, *a.output);
   } else {

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
@@ -198,6 +198,19 @@ def test_an_adapter_loads_in_peft_and_here_and_merges(finetune, tiny, tmp_path):
     for peer in Peer(adapter, AutoPeftModelForCausalLM), Peer(merged):
         assert result["validation_loss"] == close(peer.held_out_loss())
         assert result["generated"] == peer.greedy(PROMPT, 12)
+
+
+def test_an_adapter_as_peft_saves_it_runs_on_a_named_base(programs, finetune, tiny, tmp_path):
+    peer = Peer(tiny.model)
+    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    peer.model = get_peft_model(peer.model, config)
+    config.base_model_name_or_path = "someone/model"
+    peer.model.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert "--base-model" in programs.error("finetune_lm", *tiny.flags(model=tmp_path))
+    flags = ("--base-model", tiny.model, "--text", tiny.text, "--steps", 0)
+    assert finetune(*flags, model=tmp_path)["initial_loss"] == close(peer.held_out_loss())
+    over_base = tiny.flags(*flags, "--merge", "--output", tiny.model, model=tmp_path)
+    assert "would overwrite the adapter's base" in programs.error("finetune_lm", *over_base)
 
 
 def test_without_steps_it_only_generates(programs, finetune, tiny):
