@@ -164,6 +164,12 @@ inline void add_options(CLI::App& app, Arguments& a) {
   add_lora_flags(app, a);
   add_generation_flags(app, a);
   add_run_flags(app, a);
+  // An unset shell variable must not count as an absent flag.
+  for (const char* flag : {"--model", "--base-model", "--output", "--text", "--validation-text",
+                           "--end-token", "--checkpoint", "--metrics"}) {
+    app.get_option(flag)->check(
+        [](const std::string& value) { return value.empty() ? "the value is empty" : ""; });
+  }
 }
 
 }  // namespace example::finetune

@@ -78,7 +78,6 @@ inline bool writes_adapter(const CausalLM& model, const Arguments& a) {
 
 /// Throws now what `write_output` would throw after the training.
 inline void check_output(const CausalLM& model, const Arguments& a) {
-  TORCH_CHECK(!a.output->empty(), "--output is empty; expected a folder");
   TORCH_CHECK(model->lora() || !a.merge, "--merge needs --lora-rank, or an adapter as --model");
   TORCH_CHECK(!writes_adapter(model, a) || a.output_dtype.value_or(at::kFloat) == at::kFloat,
               "an adapter is written in fp32, so this --output-dtype needs --merge");

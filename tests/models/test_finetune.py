@@ -370,6 +370,10 @@ def test_bad_flags_fail_before_the_training(programs, tiny, tmp_path):
         (("--output", tmp_path, "--merge"), "--merge needs --lora-rank"),
         (("--lora-rank", 2, "--lora-targets", "query"), "query"),
         (("--lr", "nan"), "--lr"),
+        *(
+            ((flag, ""), f"{flag}: the value is empty")
+            for flag in ("--output", "--text", "--checkpoint")
+        ),
     ]:
         assert cause in programs.error("finetune_lm", *tiny.flags(*flags))
     assert "hf download" in programs.error("finetune_lm", "--model", "someone/model")
