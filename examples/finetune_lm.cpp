@@ -12,7 +12,6 @@ struct Inputs {
   std::optional<TextDataset> data = {};  ///< No value if the run only generates.
   std::optional<Identity> identity = {};
   std::vector<int64_t> prompt = {};
-  std::vector<int64_t> stop_ids = {};
 };
 
 /// Finds every mistake that it can, so that none ends a run after its training.
@@ -27,7 +26,7 @@ Inputs read_inputs(hearth::ProcessGroup& group, const Arguments& a) {
   Inputs in{Tokenizer::load(tokenizer_file(a, "tokenizer.json")), model};
   if (a.text || a.steps > 0) in.data = read_data(model, in.tokenizer, a);
   in.prompt = encode_prompt(model, in.tokenizer, a);
-  in.stop_ids = stop_ids(model, in.tokenizer, in.data && in.data->examples, a);
+  if (a.end_token || (in.data && in.data->examples)) stop_at_end_token(model, in.tokenizer, a);
   if (a.output && group.is_main()) check_output(model, a);
   if (a.checkpoint) {
     in.identity.emplace(model, *in.data, a).check(group, a.checkpoint_file());
@@ -80,8 +79,7 @@ int finetune(const Arguments& a) {
   if (!group.is_main()) return 0;
   if (a.output) write_output(in.model, a, notes);
 
-  const Continuation generated =
-      continue_prompt(hw, in.model, in.tokenizer, in.prompt, in.stop_ids, a);
+  const Continuation generated = continue_prompt(hw, in.model, in.tokenizer, in.prompt, a);
   std::ostream& summary = a.json || !in.data ? std::cerr : std::cout;
   if (a.steps > 0) {
     summary << fmt::format("\nValidation loss {:.4f}, from {:.4f}; {:.0f} ms a step\n",

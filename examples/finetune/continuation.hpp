@@ -19,23 +19,27 @@ struct Continuation {
 inline std::vector<int64_t> encode_prompt(const CausalLM& model, const Tokenizer& tokenizer,
                                           const Arguments& a) {
   if (a.generation.max_new_tokens == 0) return {};
-  std::vector<int64_t> ids = tokenizer.encode(a.prompt, /*add_special_tokens=*/true);
+  std::vector<int64_t> ids = tokenizer.encode(a.prompt);
+  // As in training, a prompt that spells out its BOS gets no second one.
+  if (const auto bare = tokenizer.encode(a.prompt, /*add_special_tokens=*/false);
+      !bare.empty() && bare.front() == ids.front())
+    ids = bare;
   TORCH_CHECK(!ids.empty(), "--prompt is empty, and this model has no token to begin a text with");
   check_in_vocabulary(std::ranges::max(ids), model, a);
   return ids;
 }
 
 /// Generation ends where the model's config says, and at the token that the examples end with.
-inline std::vector<int64_t> stop_ids(const CausalLM& model, const Tokenizer& tokenizer,
-                                     bool has_examples, const Arguments& a) {
+inline void stop_at_end_token(CausalLM& model, const Tokenizer& tokenizer, const Arguments& a) {
   std::vector<int64_t> ids = model->config().eos_ids;
-  if (has_examples || a.end_token) ids.push_back(*end_id(model, tokenizer, a));
-  return ids;
+  const int64_t end = *end_id(model, tokenizer, a);
+  if (std::ranges::count(ids, end) == 0) ids.push_back(end);
+  model->set_eos_ids(std::move(ids));
 }
 
 inline Continuation continue_prompt(const hearth::HardwareManager& hw, CausalLM& model,
                                     const Tokenizer& tokenizer, const std::vector<int64_t>& prompt,
-                                    const std::vector<int64_t>& stops, const Arguments& a) {
+                                    const Arguments& a) {
   Continuation result;
   if (a.generation.max_new_tokens == 0) return result;
   std::ostream& out = a.json ? std::cerr : std::cout;
@@ -50,7 +54,6 @@ inline Continuation continue_prompt(const hearth::HardwareManager& hw, CausalLM&
   const auto start = Clock::now();
   hearth::models::GenerateOptions options = a.generation;
   options.seed = a.seed;
-  options.stop_ids = stops;
   options.on_token = [&](int64_t id) {
     if (result.tokens++ == 0) result.prompt_ms = milliseconds_since(start);
     show(decoder.add(id));

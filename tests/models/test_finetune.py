@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -216,9 +217,30 @@ def test_an_adapter_as_peft_saves_it_runs_on_a_named_base(programs, finetune, ti
 def test_without_steps_it_only_generates(programs, finetune, tiny):
     done = programs.run("finetune_lm", *tiny.flags("--steps", 0))
     assert done.stdout == PROMPT + Peer(tiny.model).greedy(PROMPT, 12) + "\n"
+    marked = programs.run(
+        "finetune_lm",
+        "--prompt",
+        "<s>" + PROMPT,
+        "--model",
+        tiny.model,
+        *EXACT,
+        "--steps",
+        0,
+        "--max-new-tokens",
+        12,
+    )
+    assert marked.stdout == "<s>" + done.stdout
     sampled = [finetune("--steps", 0, "--temperature", 1, "--seed", seed) for seed in (1, 1, 2)]
     assert sampled[0]["generated"] == sampled[1]["generated"] != sampled[2]["generated"]
     assert sampled[0]["validation_loss"] is None
+
+
+@pytest.mark.parametrize("lora", [(), ("--lora-rank", 2)])
+def test_the_end_token_is_saved_with_the_model(finetune, tiny, tmp_path, lora):
+    flags = ("--text", tiny.examples, "--steps", 1, "--end-token", "<s>", *lora)
+    finetune(*flags, "--output", tmp_path / "first")
+    finetune("--steps", 0, "--output", tmp_path / "second", model=tmp_path / "first")
+    assert GenerationConfig.from_pretrained(tmp_path / "second").eos_token_id == [1, 0]
 
 
 def test_without_a_text_it_trains_on_its_own(programs, tiny):
