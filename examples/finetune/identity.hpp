@@ -7,13 +7,18 @@
 
 namespace example::finetune {
 
-/// A digest of a sample of each pretrained weight. It is the same in any folder, and in any type
-/// that holds the values exactly.
+/// A digest of the model's settings and a sample of each pretrained weight. It is the same in any
+/// folder, and in any type that holds the values exactly.
 inline std::string digest_of(const CausalLM& model, const Arguments& a) {
   constexpr int64_t kSamples = 256;
   // New adapters are random, and their last bits may differ between machines.
   const bool new_adapters = model->lora() && !starts_from_adapter(a);
-  std::string bytes;
+  const hearth::models::CausalLMConfig& config = model->config();
+  const auto scaling = config.rotary_scaling.value_or(hearth::Llama3Scaling{.factor = 1});
+  std::string bytes =
+      fmt::format("{} {} {} {} {}", config.heads, static_cast<int>(config.activation), config.eps,
+                  config.rotary_base, scaling.factor);
+  for (const auto& window : config.windows) bytes += fmt::format(" {}", window.value_or(0));
   for (const at::Tensor& weight : model->parameters()) {
     if (new_adapters && weight.requires_grad()) continue;
     const at::Tensor flat = weight.detach().flatten();
@@ -36,7 +41,7 @@ class Identity {
               {"seed", "--seed", std::to_string(a.seed)},
               {"context", "--context", std::to_string(context_of(model, a))},
               {"model", "--model or --frozen-dtype", digest_of(model, a), /*readable=*/false},
-              {"training", "--text, or with another part of it held out",
+              {"training", "--text, --end-token or held-out part",
                std::to_string(data.training.fingerprint()), /*readable=*/false},
               {"validation", "--validation-text", std::to_string(data.validation.fingerprint()),
                /*readable=*/false}};
@@ -56,9 +61,10 @@ class Identity {
     for (const Fact& fact : facts_) {
       const std::string value = saved.value(fact.key, fact.value);
       if (value == fact.value) continue;
-      TORCH_CHECK(fact.readable, file.string(), ": it is of a run with another ", fact.flag);
-      TORCH_CHECK(false, file.string(), ": it is of a run with ", fact.flag, ' ', value, ", not ",
-                  fact.value);
+      TORCH_CHECK(fact.readable, file.string(), ": it was saved by a run with a different ",
+                  fact.flag);
+      TORCH_CHECK(false, file.string(), ": it was saved by a run with ", fact.flag, ' ', value,
+                  ", not ", fact.value);
     }
   }
 

@@ -81,6 +81,8 @@ class Trainer {
 
   Tuning run() {
     if (a_.checkpoint && state_.resume(a_.checkpoint_file(), a_.loading)) {
+      TORCH_CHECK(step_.steps() <= a_.steps, *a_.checkpoint, ": the run is at step ", step_.steps(),
+                  ", beyond --steps ", a_.steps);
       result_.resumed_from_step = step_.steps();
       notes_ << "Resuming from step " << step_.steps() << ", with the saved --lr\n";
     } else {

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from transformers import (
 
 from benchmarks import ranks
 from benchmarks.library import BUILD_DIR
+from tests.models.tiny import edit_json
 
 CONTEXT = 48
 EXACT = ("--device", "cpu", "--precision", "fp32")
@@ -270,12 +272,17 @@ def test_a_stopped_run_resumes_exactly(programs, finetune, tiny, tmp_path, lora)
 
 
 def test_a_checkpoint_of_another_run_is_refused(programs, finetune, tiny, tmp_path):
-    run = ("--steps", 1, "--checkpoint", tmp_path / "run")
+    run = ("--steps", 2, "--checkpoint", tmp_path / "run")
     finetune(*run, "--text", tiny.text, "--lora-rank", 2, "--merge", "--output", tmp_path / "other")
+    shutil.copytree(tiny.model, tmp_path / "rotated")
+    edit_json(tmp_path / "rotated" / "config.json", rope_parameters={"rope_theta": 500})
+    fewer = tiny.flags("--steps", 1, *run[2:], "--text", tiny.text, "--lora-rank", 2)
+    assert "is at step 2, beyond --steps 1" in programs.run("finetune_lm", *fewer).stderr
     for text, rank, model, cause in [
-        (tiny.examples, 2, None, "another --text"),
+        (tiny.examples, 2, None, "different --text"),
         (tiny.text, 4, None, "--lora-rank 2, not 4"),
-        (tiny.text, 2, tmp_path / "other", "another --model"),
+        (tiny.text, 2, tmp_path / "other", "different --model"),
+        (tiny.text, 2, tmp_path / "rotated", "different --model"),
     ]:
         flags = tiny.flags(*run, "--text", text, "--lora-rank", rank, model=model)
         assert cause in programs.error("finetune_lm", *flags)
