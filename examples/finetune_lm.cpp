@@ -68,6 +68,7 @@ int finetune(const Arguments& a) {
   const int64_t parameters = count_elements(in.model->parameters());
   const int64_t trainable = count_elements(in.model->trainable_parameters());
   if (in.data) describe_data(*in.data, in.model, a, notes);
+  describe_output(a, notes);
   if (a.steps > 0) notes << "Training " << trainable << " of " << parameters << " parameters\n";
 
   Replica replica{group, hw, in.model};
@@ -77,6 +78,8 @@ int finetune(const Arguments& a) {
   TORCH_CHECK(std::isfinite(run.validation_loss), "the validation loss is not finite",
               a.steps > 0 ? "; lower --lr" : "");
   if (!group.is_main()) return 0;
+  if (run.validation_loss > run.initial_loss)
+    notes << "The validation loss rose. Lower --lr, or take fewer --steps.\n";
   if (a.output) write_output(in.model, a, notes);
 
   const Continuation generated = continue_prompt(hw, in.model, in.tokenizer, in.prompt, a);

@@ -82,10 +82,14 @@ inline void describe_examples(const std::string& file, const hearth::models::Exa
 
 inline void describe_data(const TextDataset& data, const CausalLM& model, const Arguments& a,
                           std::ostream& notes) {
-  if (!a.text) notes << "No --text was given, so this trains on generated sentences.\n";
+  if (!a.text)
+    notes << "No --text was given, so this trains on generated sentences. --steps 0 only "
+             "generates.\n";
   if (data.examples) describe_examples(*a.text, *data.examples, notes);
   if (data.validation_examples)
     describe_examples(a.data.validation_file->string(), *data.validation_examples, notes);
+  if (a.data.validation_file == a.text && a.text)
+    notes << "--validation-text is --text, so nothing is held out.\n";
   if (data.repeated_examples > 0) {
     notes << data.repeated_examples
           << " held-out example(s) have a copy in the training data, so the validation loss will "

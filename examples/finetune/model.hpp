@@ -93,6 +93,17 @@ inline void check_output(const CausalLM& model, const Arguments& a) {
   }
 }
 
+inline void describe_output(const Arguments& a, std::ostream& notes) {
+  if (!a.output) {
+    if (a.steps > 0 && !a.checkpoint)
+      notes << "No --output was given, so the tuned model is not kept.\n";
+    return;
+  }
+  const std::filesystem::path folder = *a.output;
+  if (exists(folder / "config.json") || exists(folder / "adapter_config.json"))
+    notes << "The model in " << *a.output << " will be replaced at the end.\n";
+}
+
 inline void write_output(const CausalLM& model, const Arguments& a, std::ostream& notes) {
   if (writes_adapter(model, a)) {
     hearth::models::save_lora(model, *a.output);

@@ -245,10 +245,19 @@ def test_the_end_token_is_saved_with_the_model(finetune, tiny, tmp_path, lora):
     assert GenerationConfig.from_pretrained(tmp_path / "second").eos_token_id == [1, 0]
 
 
+def test_warns_of_a_model_that_is_replaced_and_of_a_loss_that_rose(programs, tiny, tmp_path):
+    shutil.copytree(tiny.model, tmp_path / "out")
+    flags = ("--steps", 2, "--lr", 10, "--output", tmp_path / "out")
+    notes = programs.run("finetune_lm", *tiny.flags(*flags)).stderr
+    assert "will be replaced" in notes
+    assert "The validation loss rose" in notes
+
+
 def test_without_a_text_it_trains_on_its_own(programs, tiny):
     done = programs.run("finetune_lm", *tiny.flags("--steps", 5, "--json"))
     result = json.loads(done.stdout)
     assert "generated sentences" in done.stderr
+    assert "the tuned model is not kept" in done.stderr
     assert result["validation_loss"] < result["initial_loss"]
 
 
