@@ -21,7 +21,8 @@ GradScalerOptions scaler_options(GradScalerOptions options, const HardwareManage
 
 /// True also where there is nothing to train.
 bool trains_any(const std::vector<at::Tensor>& held, const std::vector<at::Tensor>& weights) {
-  return std::ranges::none_of(weights, &at::Tensor::requires_grad) ||
+  if (std::ranges::none_of(weights, &at::Tensor::requires_grad)) return true;
+  return std::ranges::any_of(held, &at::Tensor::requires_grad) &&
          detail::outside_of(weights, held).size() < held.size();
 }
 
@@ -89,7 +90,8 @@ TrainStep::TrainStep(HardwareManager& hardware, torch::nn::Module& model,
   // Not an error, since a run may tune its inputs through a model that it leaves alone.
   if (!trains_any(held, parameters)) {
     detail::log(LogLevel::Warning,
-                "TrainStep: the optimizer holds none of the model's parameters, so the model will "
+                "TrainStep: the optimizer holds none of the model's parameters that need a "
+                "gradient, so the model will "
                 "not change");
   }
   if (options.schedule) scheduler_ = std::make_unique<WarmupCosine>(optimizer, *options.schedule);

@@ -89,6 +89,13 @@ TEST(TrainStep, WarnsOfAnotherModelsOptimizer) {
   EXPECT_EQ(logged, "");
   const TrainStep wrong(run.hw, *other, run.optimizer);
   EXPECT_THAT(logged, ::testing::HasSubstr("none of the model's parameters"));
+
+  // As after add_lora: what the optimizer holds is frozen, and the model has new parameters.
+  logged.clear();
+  for (const Tensor& parameter : run.model->parameters()) parameter.set_requires_grad(false);
+  run.model->register_parameter("adapter", at::zeros({1}));
+  const TrainStep stale(run.hw, *run.model, run.optimizer);
+  EXPECT_THAT(logged, ::testing::HasSubstr("none of the model's parameters"));
   set_log_sink({});
   set_log_level(level);
 }
