@@ -34,3 +34,4 @@ dependencies:
       - tensorboard~=2.20
       - transformers~=5.27
       - peft~=0.22.0
+      - tokenizers==0.23.3 # A patch release can change its Unicode tables.
