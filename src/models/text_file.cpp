@@ -13,8 +13,9 @@ const char* take_byte_order_mark(std::string_view& bytes) {
   constexpr size_t kLongestMark = 4;
   UErrorCode status = U_ZERO_ERROR;
   int32_t length = 0;
+  const std::string start(bytes.substr(0, kLongestMark));
   const char* encoding = ucnv_detectUnicodeSignature(
-      bytes.data(), static_cast<int32_t>(std::min(bytes.size(), kLongestMark)), &length, &status);
+      start.data(), static_cast<int32_t>(start.size()), &length, &status);
   // ICU also knows the marks of UTF-7 and others, which can be the start of ordinary text.
   const std::string_view name = encoding == nullptr ? "" : encoding;
   if (!name.starts_with("UTF-") || name == "UTF-7") return "UTF-8";
@@ -47,8 +48,8 @@ std::string convert_to_utf8(std::string_view bytes, const char* encoding, const 
   ucnv_getInvalidChars(from.getAlias(), invalid.data(), &count, &ignored);
   TORCH_CHECK(count > 0, file, ": ICU cannot read it as ", encoding, ": ", u_errorName(status));
   // `text` may lack the last lines before the error, which ICU had yet to write.
-  const icu::UnicodeString before(bytes.data(), static_cast<int32_t>(read - bytes.data()),
-                                  encoding);
+  const std::string consumed(bytes.begin(), bytes.begin() + (read - bytes.data()));
+  const icu::UnicodeString before(consumed.data(), static_cast<int32_t>(consumed.size()), encoding);
   const auto line = std::count(before.getBuffer(), before.getBuffer() + before.length(), u'\n') + 1;
   TORCH_CHECK(false, fmt::format("{}:{}: the byte 0x{:02X} begins no character of {}; save the "
                                  "file as UTF-8",

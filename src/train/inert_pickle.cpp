@@ -40,7 +40,8 @@ class PickleRewriter {
   template <class Number>
   Number take_number() {
     Number number;
-    std::memcpy(&number, take(sizeof(number)).data(), sizeof(number));
+    const std::string_view bytes = take(sizeof(number));
+    std::memcpy(&number, bytes.data(), bytes.size());
     return number;
   }
 

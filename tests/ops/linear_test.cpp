@@ -2,6 +2,7 @@
 #include <ATen/Parallel.h>
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/linear.hpp>
+#include <torch/autograd.h>
 
 #include "support/paths.hpp"
 

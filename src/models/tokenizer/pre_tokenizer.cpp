@@ -73,8 +73,7 @@ void PreTokenizer::Splitter::apply(size_t step, std::u16string_view piece) {
   if (rule.add_prefix_space && !piece.starts_with(u' ')) piece = spaced.append(u" ").append(piece);
   if (!rule.regex) return apply(step + 1, piece);
 
-  const icu::UnicodeString view(/*isTerminated=*/false, piece.data(),
-                                static_cast<int32_t>(piece.size()));
+  const icu::UnicodeString view = alias_of(piece);
   icu::RegexMatcher& matcher = matchers_[step]->reset(view);
   UErrorCode status = U_ZERO_ERROR;
   size_t done = 0;

@@ -77,8 +77,7 @@ class WordEncoder {
       return;
     }
     std::string bytes;
-    icu::UnicodeString(/*isTerminated=*/false, word.data(), static_cast<int32_t>(word.size()))
-        .toUTF8String(bytes);
+    detail::alias_of(word).toUTF8String(bytes);
     const size_t begin = ids_.size();
     bpe_.encode(bytes, ids_);
     if (seen_.size() < kMostWords) seen_.emplace(word, Range{begin, ids_.size()});

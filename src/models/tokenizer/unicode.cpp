@@ -51,7 +51,7 @@ void check_utf8(std::string_view text) {
   for (int32_t next = 0; next < size;) {
     const int32_t start = next;
     UChar32 character = 0;
-    U8_NEXT(bytes, next, size, character);
+    U8_NEXT(bytes, next, size, character);  // NOLINT(bugprone-inc-dec-in-conditions)
     TORCH_CHECK(character >= 0,
                 fmt::format("the text is not UTF-8: the byte 0x{:02X} at offset {} begins no "
                             "complete character",

@@ -3,6 +3,7 @@
 
 #include <unicode/unistr.h>
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,11 @@ namespace hearth::detail {
 void check_utf8(std::string_view text);
 
 icu::UnicodeString to_utf16(std::string_view text);
+
+/// A string that reads `text` in place.
+inline icu::UnicodeString alias_of(std::span<const char16_t> text) {
+  return {/*isTerminated=*/false, text.data(), static_cast<int32_t>(text.size())};
+}
 
 /// The first and the last character of a text that is not empty.
 UChar32 first_character(std::string_view text);

@@ -29,7 +29,7 @@ class LossPass {
   [[nodiscard]] Tensor run(const HeadLoss& grads, const Tensor& scales) const {
     const int64_t tokens = x_.size(0);
     const at::TensorOptions sums = x_.options().dtype(accumulator_type(x_.scalar_type()));
-    const Tensor losses = new_buffer({tokens}, sums);
+    Tensor losses = new_buffer({tokens}, sums);
     const Tensor kept_scales = scales.defined() ? of_kept(scales) : Tensor();
     const bool scatters = grads.x.defined() && kept_.defined();
     const Tensor grad_x = scatters ? new_buffer(x_.sym_sizes(), x_.options()) : grads.x;
