@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "cpu"
+CLANG = "clang-22"  # Of clang-tidy's version. Only the conda environment has it.
 
 # Built by a project of its own, so it takes the flags of another program.
 BORROWED_FLAGS = {"tests/consumer/main.cpp": "examples/train_gat.cpp"}
@@ -17,6 +18,7 @@ BORROWED_FLAGS = {"tests/consumer/main.cpp": "examples/train_gat.cpp"}
 class Unit(NamedTuple):
     file: str  # what the compiler is given: the source, or a file that includes its whole folder
     command: tuple[str, ...]
+    precompiled: str | None = None  # the header that the build precompiles for it
 
 
 def compile_units() -> dict[str, Unit]:
@@ -30,10 +32,12 @@ def compile_units() -> dict[str, Unit]:
             sources = [(file.parent / name).resolve() for name in included]
         words = shlex.split(entry["command"])
         flags = words[: words.index("-o")]
-        if "-include" in flags:  # GCC's precompiled header
+        precompiled = None
+        if "-include" in flags:  # Clang cannot read what GCC made of it.
+            precompiled = flags[flags.index("-include") + 1]
             del flags[flags.index("-include") : flags.index("-include") + 2]
         flags = [flag for flag in flags if not flag.startswith(("-Werror", "-fsanitize"))]
-        unit = Unit(str(file.relative_to(ROOT)), tuple(flags))
+        unit = Unit(str(file.relative_to(ROOT)), tuple(flags), precompiled)
         units |= {str(s.relative_to(ROOT)): unit for s in sources if not s.is_relative_to(BUILD)}
     borrowed = {name: Unit(name, units[other].command) for name, other in BORROWED_FLAGS.items()}
     return units | borrowed

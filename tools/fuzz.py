@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.compile_flags import BUILD, ROOT, compile_units, standard_library
+from tools.compile_flags import BUILD, CLANG, ROOT, compile_units, standard_library
 
 OUT = ROOT / "build" / "fuzz"
 CASES = ROOT / "tests" / "fuzz" / "cases"
@@ -23,7 +23,6 @@ SOURCES = [
     "src/train/stored_tensor.cpp",
     *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/data/*.cpp"))),
 ]
-CLANG = "clang-22"
 SANITIZE = [
     "-fsanitize=fuzzer,address,undefined",
     "-fno-sanitize=vptr",

@@ -1,17 +1,22 @@
 """Runs the formatters and linters. What clang-tidy passed is cached by content."""
 
 import argparse
+import functools
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.compile_flags import ROOT, compile_units, standard_library
+from tools.compile_flags import CLANG, ROOT, Unit, compile_units, standard_library
 
 CACHE = Path(os.environ["HEARTH_CACHE_DIR"]) / "lint"
+PRECOMPILING = threading.Lock()
 
 
 def files(*patterns: str) -> list[str]:
@@ -29,23 +34,26 @@ def fingerprint(source: str, command: list[str], salt: str) -> str:
     return digest.hexdigest()
 
 
-def tidy(source: str, command: list[str], salt: str) -> bool:
-    passed = CACHE / fingerprint(source, command, salt)
+@functools.cache
+def precompile(header: str, flags: tuple[str, ...], folder: Path) -> str:
+    """Halves clang-tidy's time on a test, most of which goes to parsing LibTorch."""
+    output = str(folder / f"{hash((header, flags))}.pch")
+    options = ["-w", "-fpch-instantiate-templates", "-x", "c++-header"]
+    subprocess.check_call([CLANG, *flags, *options, header, "-o", output])
+    return output
+
+
+def tidy(unit: Unit, salt: str, scratch: Path) -> bool:
+    passed = CACHE / fingerprint(unit.file, list(unit.command), salt)
     if passed.exists():
         return True
+    flags = (*unit.command[1:], *standard_library(unit.command[0]))
+    if unit.precompiled and shutil.which(CLANG):
+        with PRECOMPILING:
+            flags += ("-include-pch", precompile(unit.precompiled, flags, scratch))
     strict = ["--warnings-as-errors=*"] if os.environ.get("CI") == "true" else []
     done = subprocess.run(
-        [
-            "clang-tidy",
-            "--quiet",
-            *strict,
-            source,
-            "--",
-            "-x",
-            "c++",
-            *command[1:],
-            *standard_library(command[0]),
-        ],
+        ["clang-tidy", "--quiet", *strict, unit.file, "--", "-x", "c++", *flags],
         capture_output=True,
         text=True,
         check=False,
@@ -65,9 +73,10 @@ def tidy_all() -> bool:
         return False
     salt = subprocess.check_output(["clang-tidy", "--version"], text=True).split("Host")[0]
     salt += "".join(Path(name).read_text() for name in (".clang-tidy", "environments/cpu.yml"))
-    with ThreadPoolExecutor(int(os.environ["HEARTH_JOBS"])) as pool:
+    jobs = int(os.environ["HEARTH_JOBS"])
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(jobs) as pool:
         needed = dict.fromkeys(units[source] for source in sources)
-        results = list(pool.map(lambda unit: tidy(unit.file, list(unit.command), salt), needed))
+        results = list(pool.map(lambda unit: tidy(unit, salt, Path(scratch)), needed))
     return all(results)
 
 
