@@ -154,10 +154,20 @@ foreach(name nvidia-ml.so.1 rocm_smi64.so)
   add_dependencies(hearth_tests hearth_fake_${name})
 endforeach()
 
-# Each test gets a process of its own, since the manager's settings are process-wide.
+# The ops' suites have a test for each route, and starting LibTorch takes longer than most of those.
+# So each of these suites shares a process.
+set(op_suites Attention AttentionExtremes AttentionRange CrossEntropy Ffn Gat GatedActivation Rotary)
+foreach(suite IN LISTS op_suites)
+  add_test(NAME ${suite}.OnEveryRoute COMMAND hearth_tests --gtest_filter=${suite}.*
+           WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set_tests_properties(${suite}.OnEveryRoute PROPERTIES FAIL_REGULAR_EXPRESSION "PASSED  \\] 0 tests" COST 50)
+endforeach()
+
+# Each other test gets a process of its own, since the manager's settings are process-wide.
+list(JOIN op_suites ".*:" grouped)
 include(GoogleTest)
 gtest_discover_tests(hearth_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                     WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+                     TEST_FILTER "-${grouped}.*" WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 foreach(folder consumer distributed kernels models parity programs released)
