@@ -17,6 +17,12 @@ examples() {
   (cd "$root" && HEARTH_TEST_ALL_EXAMPLES=1 ./dev exec python -m pytest tests/consumer -k examples)
 }
 
+# The trainers build for CUDA and HIP too. CI builds only the libraries and the hearth command.
+gpu() {
+  "$root/dev" build cuda
+  "$root/dev" build hip
+}
+
 fuzz() { "$root/dev" fuzz; }
 
 # A project outside the checkout builds Hearth from git, and trains with it.
@@ -35,16 +41,17 @@ wheel() {
   HEARTH_CONDA=none "$work/fresh clone/dev" test
 }
 
-(($#)) || set -- headers examples fuzz fetch wheel
+(($#)) || set -- headers examples gpu fuzz fetch wheel
 for stage; do
   case $stage in
     headers) headers ;;
     examples) examples ;;
+    gpu) gpu ;;
     fuzz) fuzz ;;
     fetch) fetch ;;
     wheel) wheel ;;
     *)
-      echo "release-check: unknown stage '$stage'; expected headers, examples, fuzz, fetch or wheel" >&2
+      echo "release-check: unknown stage '$stage'; expected headers, examples, gpu, fuzz, fetch or wheel" >&2
       exit 2
       ;;
   esac
