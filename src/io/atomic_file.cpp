@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "io/sync_names.hpp"
+
 namespace hearth::detail {
 namespace {
 
@@ -70,10 +72,7 @@ void AtomicFile::commit() {
   require(fsync(descriptor_) == 0);
   require(rename(partial_.c_str(), target_.c_str()) == 0);
   committed_ = true;
-  const int folder = open(target_.parent_path().c_str(), O_RDONLY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);  // Makes the new name last. Not every file system can.
-  close(folder);
+  sync_names(target_.parent_path());
 }
 
 void AtomicFile::require(bool succeeded) const {

@@ -1,11 +1,10 @@
 #include "models/lm/folder.hpp"
 
-#include <fcntl.h>
 #include <hearth/device/log.hpp>
-#include <unistd.h>
 
 #include <map>
 
+#include "io/sync_names.hpp"
 #include "models/files.hpp"
 #include "models/lm/adapter.hpp"
 #include "models/lm/config.hpp"
@@ -57,14 +56,6 @@ void check_holds_no_other_work(const fs::path& folder) {
              !is_there(folder / kAdapterConfigFile)) {
     for (const fs::path& name : tokenizer_files_in(folder)) refuse(name);
   }
-}
-
-/// Makes the folder's new names last. Not every file system can.
-void sync_names(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  fsync(descriptor);
-  close(descriptor);
 }
 
 }  // namespace
