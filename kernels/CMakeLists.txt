@@ -1,6 +1,6 @@
 # The kernels, as objects that libhearth_ops takes in. They include no tensor headers.
 
-# Each folder is a family that families.hpp lists.
+# Each folder is a family that families.hpp lists, or code that several families share.
 file(GLOB cpu_sources CONFIGURE_DEPENDS */cpu.cpp)
 
 # Kernels are optimised in every build type: a debug build of a trainer should still train.

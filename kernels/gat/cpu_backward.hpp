@@ -6,70 +6,15 @@
 #pragma once
 
 #include "gat/cpu_forward.hpp"
+#include "graph/cpu_tiles.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-/// `out[row] = sum of parts[piece]` over each hub's pieces, with `width` values a row.
-template <class T>
-void sum_hub_pieces(const gat::Adjacency& adjacency, const void* parts, void* out, int64_t width) {
-  using A = Accumulator<T>;
-  constexpr int64_t kTaskHubs = 16;
-  parallel_tasks(ceil_div(adjacency.hubs, kTaskHubs), [&](int64_t task, int) {
-    const int64_t end = min((task + 1) * kTaskHubs, adjacency.hubs);
-    for (int64_t hub = task * kTaskHubs; hub < end; ++hub) {
-      for_each_vector<A>(width, [&](int64_t c, auto lanes) {
-        Vec<A, lanes> total{};
-        for (int64_t k = adjacency.hub_pieces[hub]; k < adjacency.hub_pieces[hub + 1]; ++k) {
-          total += load<lanes>(static_cast<const A*>(parts) + k * width + c);
-        }
-        store(static_cast<T*>(out) + adjacency.hub_rows[hub] * width + c, total);
-      });
-    }
-  });
-}
-
 /// `grad_score_dst[i] = sum of values[positions[k]]` over target i's edges k.
-template <class A>
-void sum_by_target(const gat::Problem& p, const gat::Backward& b, const void* values,
-                   const int64_t* positions) {
-  const int64_t heads = p.heads;
-  for_each_batch(p.by_target, p.edges, heads, [&](const Batch& batch) {
-    const int64_t* at = positions + batch.first_edge;
-    const int64_t* upcoming = batch.ahead(positions, p.edges, 2 * int64_t{kScoreLookahead});
-    A* sums = batch.result<A>(b.grad_score_dst, b.piece_sums, heads);
-    for_each_group<A>(heads, [&](int64_t head, auto size) {
-      const A* column = static_cast<const A*>(values) + head;
-      for (int row = 0; row < batch.rows; ++row) {
-        Vec<A, size> total{};
-        for (int e = batch.starts[row]; e < batch.starts[row + 1]; ++e) {
-          prefetch(column + upcoming[e] * heads);
-          total += load<size>(column + at[e] * heads);
-        }
-        store(sums + row * heads + head, total);
-      }
-    });
-  });
-  sum_hub_pieces<A>(p.by_target, b.piece_sums, b.grad_score_dst, heads);
-}
-
-/// The dot product of each of `G` consecutive heads of `a` and `b`.
-template <int G, class T, int W = kLanes<Accumulator<T>>>
-HEARTH_INLINE Vec<Accumulator<T>, G> head_dots(const T* a, const T* b, int64_t channels) {
-  if constexpr (W > 1) {
-    if (channels < W) return head_dots<G, T, (W > 4 ? W / 2 : 1)>(a, b, channels);
-  }
-  Vec<Accumulator<T>, W> products[G] = {};
-  for (int64_t c = 0; c < channels; c += W) {
-    const int64_t from = min(c, channels - W);
-    for (int h = 0; h < G; ++h) {
-      const int64_t at = h * channels + from;
-      products[h] += zero_first(load<W>(a + at) * load<W>(b + at), c - from);
-    }
-  }
-  constexpr int K = min(G, W);
-  Accumulator<T> dots[G];
-  for (int h = 0; h < G; h += K) store(dots + h, sum_each<K>(products + h));
-  return load<G>(dots);
+inline void sum_by_target(const gat::Problem& p, const gat::Backward& b, const void* values,
+                          const int64_t* positions) {
+  sum_edge_values(p.by_target, p.edges, p.dtype,
+                  {values, positions, p.heads, b.grad_score_dst, b.piece_sums});
 }
 
 /// The records of a group of heads lie together, as [field][head of the group].
@@ -195,24 +140,26 @@ void gat_backward(const gat::Problem& p, const gat::Backward& b) {
   using A = Accumulator<T>;
   const int64_t width = p.heads * p.channels;
   // grad_score_dst holds the part of delta from grad_attention until the records are written.
-  if (b.attention_delta != nullptr) sum_by_target<A>(p, b, b.attention_delta, p.by_target.edge_ids);
+  if (b.attention_delta != nullptr) sum_by_target(p, b, b.attention_delta, p.by_target.edge_ids);
   write_records<T>(p, b);
   for_each_batch(p.by_source, p.edges, width, [&](const Batch& batch) {
     for_each_group<A>(p.heads, [&](int64_t head, auto size) {
       constexpr int G = size;
       EdgeState<A, G> state;
       recompute_weights(p, b, batch, head, state);
-      auto g = make_gather<T>(p, p.by_source, batch, head, G, b.grad_out, b.grad_x, b.piece_rows);
+      auto g = make_gather<T>({p.by_source, p.edges, p.heads, p.channels}, batch, head, G,
+                              b.grad_out, b.grad_x, b.piece_rows);
       g.weights = state.weights.data;
       g.dots = state.dots.data;
       g.own_features = static_cast<const T*>(p.x) + batch.first_row * width + head * p.channels;
-      gather<T, /*Dots=*/true>(g);
+      gather_sums_and_dots(g);
       score_gradients(p, b, batch, head, state);
     });
   });
-  sum_hub_pieces<T>(p.by_source, b.piece_rows, b.grad_x, width);
-  sum_hub_pieces<A>(p.by_source, b.piece_sums, b.grad_score_src, p.heads);
-  sum_by_target<A>(p, b, b.edge_dz, p.source_positions);
+  sum_hub_pieces(p.by_source, p.dtype, b.piece_rows, b.grad_x, width);
+  sum_hub_pieces(p.by_source, graph::accumulator_of(p.dtype), b.piece_sums, b.grad_score_src,
+                 p.heads);
+  sum_by_target(p, b, b.edge_dz, p.source_positions);
 }
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -11,22 +11,16 @@ void forward(const Problem& p, const Forward& f, void* stream) {
   const int64_t heads = item_count(p.by_target) * p.heads;
   with_packs(p.dtype, p.channels, [&]<class T, int N>(T, std::integral_constant<int, N>) {
     launch_threads(Aggregate<T, N>{{}, p, f}, heads * (p.channels / N), stream);
-    launch_threads(MergeHubs<T>{{}, p, f}, p.by_target.hubs * p.heads * p.channels, stream);
   });
+  merge_softmax_hubs(p.by_target, p.dtype, p.heads, p.channels,
+                     {f.out, f.stats, f.piece_rows, f.piece_stats}, stream);
   if (f.attention != nullptr) launch_threads(WriteAttention{{}, p, f}, heads, stream);
-}
-
-template <class T>
-void sum_hub_pieces(const Adjacency& adjacency, const void* parts, void* out, int64_t width,
-                    void* stream) {
-  launch_threads(SumHubPieces<T>{{}, adjacency, parts, out, width}, adjacency.hubs * width, stream);
 }
 
 void sum_by_target(const Problem& p, const Backward& b, const void* values,
                    const int64_t* positions, void* stream) {
-  launch_threads(SumByTarget{{}, p, b, values, positions}, item_count(p.by_target) * p.heads,
-                 stream);
-  sum_hub_pieces<float>(p.by_target, b.piece_sums, b.grad_score_dst, p.heads, stream);
+  sum_edge_values(p.by_target, {values, positions, p.heads, b.grad_score_dst, b.piece_sums},
+                  stream);
 }
 
 /// Launches the build with the largest team that a group of `width` lanes holds.
@@ -47,9 +41,9 @@ void backward(const Problem& p, const Backward& b, void* stream) {
     const int width = group_width_for(p.channels / N);
     launch_threads(WriteRecords<T, N>{{}, p, b, width}, p.by_target.rows * p.heads * width, stream);
     propagate<T, N>(p, b, width, stream);
-    sum_hub_pieces<T>(p.by_source, b.piece_rows, b.grad_x, p.heads * p.channels, stream);
   });
-  sum_hub_pieces<float>(p.by_source, b.piece_sums, b.grad_score_src, p.heads, stream);
+  sum_hub_pieces(p.by_source, p.dtype, b.piece_rows, b.grad_x, p.heads * p.channels, stream);
+  sum_hub_pieces(p.by_source, DType::Float32, b.piece_sums, b.grad_score_src, p.heads, stream);
   sum_by_target(p, b, b.edge_dz, p.source_positions, stream);
 }
 

@@ -1,5 +1,5 @@
 // Backward on the GPU, in the three passes that cpu_backward.hpp lists: `WriteRecords`, `Propagate`
-// and `SumByTarget`. params.hpp has the formulas for dz and delta. A lane group owns one head of
+// and `SumEdgeValues`. params.hpp has the formulas for dz and delta. A lane group owns one head of
 // one item, and sums that head's dot products among its lanes. Every result has one writer, so
 // there are no atomics.
 #pragma once
@@ -14,45 +14,6 @@ struct alignas(16) Record {
   float row_max;
   float normalizer;
   float delta;
-};
-
-/// `out[row] = sum of parts[piece]` over each hub's pieces, with a thread for each value.
-template <class T>
-struct SumHubPieces : FlatKernel {
-  Adjacency adjacency;
-  const void* parts;
-  void* out;
-  int64_t width;
-
-  HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
-    const Place place(thread_in(block), 1, width);
-    if (place.index >= adjacency.hubs) return;
-    float total = 0;
-    for (int64_t k = adjacency.hub_pieces[place.index]; k < adjacency.hub_pieces[place.index + 1];
-         ++k) {
-      total += read(parts, k * width + place.slot);
-    }
-    static_cast<T*>(out)[adjacency.hub_rows[place.index] * width + place.slot] =
-        from_float<T>(total);
-  }
-};
-
-/// `grad_score_dst[i] = sum of values[positions[k]]` over target i's edges k.
-struct SumByTarget : FlatKernel {
-  Problem p;
-  Backward b;
-  const void* values;
-  const int64_t* positions;
-
-  HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
-    const Place place(thread_in(block), p.heads, 1);
-    const Item item = item_at(p.by_target, place.index);
-    if (!item.valid) return;
-    float total = 0;
-    for (int64_t e = item.begin; e < item.end; ++e)
-      total += read(values, positions[e] * p.heads + place.head);
-    item.result(b.grad_score_dst, b.piece_sums, p.heads)[place.head] = total;
-  }
 };
 
 template <class T, int N>
@@ -97,7 +58,7 @@ struct Propagate : FlatKernel {
   int group_width;
 
   /// What a lane knows of an edge that it owns.
-  struct Edge {
+  struct OwnEdge {
     int64_t id;
     float kept;        ///< a * keep
     float weight;      ///< a * keep * edge_weight
@@ -146,8 +107,8 @@ struct Propagate : FlatKernel {
     if constexpr (kEdgesPerLane == 1) values[0] = WaveGroup<>::sum(values[0], group_width - Team);
   }
 
-  [[nodiscard]] HEARTH_DEVICE Edge edge_at(int64_t position, uint32_t target, int64_t head,
-                                           float source_score, const EdgeTerms& terms) const {
+  [[nodiscard]] HEARTH_DEVICE OwnEdge own_edge(int64_t position, uint32_t target, int64_t head,
+                                               float source_score, const EdgeTerms& terms) const {
     const Record record = static_cast<const Record*>(
         b.records)[uint64_t{target} * static_cast<uint32_t>(p.heads) + head];
     const bool by_id = terms.any() || b.grad_attention != nullptr;
@@ -191,11 +152,11 @@ struct Propagate : FlatKernel {
         const uint64_t target = broadcast_from_owner(u, targets[u / Team]);
         rows[u] = load_pack<N>(grad_out + target * static_cast<uint32_t>(width));
       }
-      Edge edges[kEdgesPerLane] = {};
+      OwnEdge edges[kEdgesPerLane] = {};
       HEARTH_UNROLL
       for (int k = 0; k < kEdgesPerLane; ++k) {
         if (is_edge(k))
-          edges[k] = edge_at(first + k * Team, targets[k], place.head, source_score, terms);
+          edges[k] = own_edge(first + k * Team, targets[k], place.head, source_score, terms);
       }
       float products[kEdgesAtOnce];
       HEARTH_UNROLL
@@ -211,7 +172,7 @@ struct Propagate : FlatKernel {
       HEARTH_UNROLL
       for (int k = 0; k < kEdgesPerLane; ++k) {
         if (!is_edge(k) || place.slot >= Team) continue;
-        const Edge& edge = edges[k];
+        const OwnEdge& edge = edges[k];
         const float dz =
             (edge.weight * products[k] - (is_later_sweep ? 0 : edge.delta_term)) * edge.slope;
         dz_sum += dz;
@@ -221,10 +182,7 @@ struct Propagate : FlatKernel {
                      is_later_sweep);
       }
     }
-    if (active && item.piece < 0)
-      store_floats(static_cast<T*>(b.grad_x) + item.row * width + column, total);
-    if (active && item.piece >= 0)
-      store_floats(static_cast<float*>(b.piece_rows) + item.piece * width + column, total);
+    if (active) item.store<T>(b.grad_x, b.piece_rows, width, column, total);
     return dz_sum;
   }
 };

@@ -1,59 +1,17 @@
 // Forward on the GPU: out[i] = the sum of softmax(z)[e] * x[j] over i's edges, as in params.hpp.
-// A work item is a row of the edges grouped by target, or a piece of a hub.
 // Each thread owns 16 bytes of one head of one item, so neighbouring threads read neighbouring
 // bytes of a source's row. It keeps its head's online softmax by itself: that repeats a few
 // exponentials in a kernel that waits on memory, and needs no exchange between lanes.
 #pragma once
 
 #include "gat/params.hpp"
-#include "platform/gpu/gpu.cuh"
+#include "graph/gpu_items.cuh"
 #include "platform/online_softmax.hpp"
 
 namespace hearth::kernels::gpu::HEARTH_GPU::gat {
 
+using namespace graph;
 using namespace kernels::gat;
-
-/// Edges whose loads are in flight together.
-inline constexpr int kEdgesAtOnce = 4;
-
-/// Items are the pieces, which are the longest, and then the rows.
-struct Item : Segment {
-  int64_t piece;  ///< -1 for a whole row
-  bool valid;     ///< False past the last item, and for a hub's own row.
-
-  /// Where the results go: in `for_rows`, or for a piece in `for_pieces`.
-  HEARTH_DEVICE float* result(void* for_rows, void* for_pieces, int64_t width) const {
-    return piece < 0 ? static_cast<float*>(for_rows) + row * width
-                     : static_cast<float*>(for_pieces) + piece * width;
-  }
-};
-
-inline int64_t item_count(const Adjacency& adjacency) { return adjacency.pieces + adjacency.rows; }
-
-HEARTH_DEVICE Item item_at(const Adjacency& adjacency, int64_t index) {
-  if (index < adjacency.pieces) return {piece_segment(adjacency, index), index, true};
-  const int64_t row = index - adjacency.pieces;
-  if (row >= adjacency.rows) return {};
-  const Segment whole{row, adjacency.offsets[row], adjacency.offsets[row + 1]};
-  return {whole, -1, whole.end - whole.begin <= kPieceEdges};
-}
-
-/// A thread's coordinates in [index][head][slot]. The index names an item, a hub or a node, and the
-/// slot tells apart the threads that share a head of it.
-struct Place {
-  HEARTH_DEVICE Place(int64_t thread, int64_t heads, int64_t slots)
-      : index(thread / (heads * slots)),
-        head(static_cast<uint32_t>(thread - index * heads * slots) / static_cast<uint32_t>(slots)),
-        slot(thread - (index * heads + head) * slots) {}
-
-  int64_t index;
-  int64_t head;
-  int64_t slot;
-};
-
-HEARTH_DEVICE float read(const void* array, int64_t index) {
-  return static_cast<const float*>(array)[index];
-}
 
 /// An edge's optional terms, for one head: its own score, its weight and its dropout factor.
 class EdgeTerms {
@@ -107,10 +65,9 @@ struct Aggregate : FlatKernel {
       float scores[kEdgesAtOnce];
       float factors[kEdgesAtOnce];
       float row_max = softmax.row_max;
-      // Past the end, the last edge is loaded again and not used. That keeps the loads branch-free.
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
-        const int64_t source = p.by_target.neighbors[min(first + u, item.end - 1)];
+        const int64_t source = p.by_target.neighbors[item.position(first, u)];
         rows[u] = load_pack<N>(static_cast<const T*>(p.x) + source * width + column);
         scores[u] = read(p.score_src, source * p.heads + place.head) + target_score;
         factors[u] = 1;
@@ -118,7 +75,7 @@ struct Aggregate : FlatKernel {
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
         if (terms.any()) {
-          const int64_t id = p.by_target.edge_ids[min(first + u, item.end - 1)];
+          const int64_t id = p.by_target.edge_ids[item.position(first, u)];
           scores[u] += terms.score(id);
           factors[u] = terms.keep(id) * terms.weight(id);
         }
@@ -137,48 +94,11 @@ struct Aggregate : FlatKernel {
       }
     }
     const float normalizer = softmax.normalizer();
-    if (item.piece < 0) {
-      store_floats(static_cast<T*>(f.out) + item.row * width + column, acc, normalizer);
-    } else {
-      store_floats(static_cast<float*>(f.piece_rows) + item.piece * width + column, acc);
-    }
+    item.store<T>(f.out, f.piece_rows, width, column, acc, normalizer);
     if (place.slot == 0) {
       float* stats = item.result(f.stats, f.piece_stats, kStats * p.heads) + place.head;
       stats[0] = softmax.row_max;
       stats[p.heads] = item.piece < 0 ? normalizer : softmax.sum;
-    }
-  }
-};
-
-/// A thread for each channel of each hub merges its pieces.
-template <class T>
-struct MergeHubs : FlatKernel {
-  Problem p;
-  Forward f;
-
-  HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
-    const Place place(thread_in(block), p.heads, p.channels);
-    if (place.index >= p.by_target.hubs) return;
-    const int64_t begin = p.by_target.hub_pieces[place.index];
-    const int64_t end = p.by_target.hub_pieces[place.index + 1];
-    OnlineSoftmax<float> softmax;
-    float acc = 0;
-    for (int64_t k = begin; k < end; ++k) {
-      const OnlineSoftmax<float> piece{
-          read(f.piece_stats, kStats * k * p.heads + place.head),
-          read(f.piece_stats, (kStats * k + 1) * p.heads + place.head)};
-      acc *= softmax.raise_max(piece.row_max, FastExp{});
-      acc += softmax.merge(piece, FastExp{}) *
-             read(f.piece_rows, (k * p.heads + place.head) * p.channels + place.slot);
-    }
-    const int64_t row = p.by_target.hub_rows[place.index];
-    const float normalizer = softmax.normalizer();
-    static_cast<T*>(f.out)[(row * p.heads + place.head) * p.channels + place.slot] =
-        from_float<T>(acc * normalizer);
-    if (place.slot == 0) {
-      float* stats = static_cast<float*>(f.stats) + kStats * row * p.heads + place.head;
-      stats[0] = softmax.row_max;
-      stats[p.heads] = normalizer;
     }
   }
 };

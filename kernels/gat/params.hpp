@@ -11,41 +11,13 @@
 // and delta[i] is <g[i], out[i]> plus the attention's share, so it needs no pass over x.
 #pragma once
 
+#include "graph/adjacency.hpp"
 #include "platform/random.hpp"
-#include "platform/scalar.hpp"
 
 namespace hearth::kernels::gat {
 
-/// A row with more edges than this is a hub. Hubs are cut into pieces of this many edges, which
-/// are worked on apart and merged in order, so results don't depend on who did which.
-inline constexpr int kPieceEdges = 256;
-
-/// The edges in CSR form. A row is the edges of one target, or one source, in the caller's order.
-struct Adjacency {
-  int64_t rows = 0;
-  int64_t hubs = 0;
-  int64_t pieces = 0;
-  const int64_t* offsets = nullptr;     ///< [rows + 1] where each row's edges start
-  const int32_t* neighbors = nullptr;   ///< [edges] the other end
-  const int64_t* edge_ids = nullptr;    ///< [edges] the position in the caller's order
-  const int64_t* hub_rows = nullptr;    ///< [hubs] each hub's row
-  const int64_t* hub_pieces = nullptr;  ///< [hubs + 1] each hub's first piece
-  const int64_t* piece_hubs = nullptr;  ///< [pieces] each piece's hub
-};
-
-/// A run of one row's edges.
-struct Segment {
-  int64_t row;
-  int64_t begin;
-  int64_t end;
-};
-
-HEARTH_INLINE Segment piece_segment(const Adjacency& adjacency, int64_t piece) {
-  const int64_t hub = adjacency.piece_hubs[piece];
-  const int64_t row = adjacency.hub_rows[hub];
-  const int64_t begin = adjacency.offsets[row] + (piece - adjacency.hub_pieces[hub]) * kPieceEdges;
-  return {row, begin, min(begin + kPieceEdges, adjacency.offsets[row + 1])};
-}
+using graph::Adjacency;
+using graph::kStats;
 
 /// Arrays marked T hold `dtype`; the other untyped ones hold its accumulator type.
 struct Problem {
@@ -64,9 +36,6 @@ struct Problem {
   double negative_slope = 0;
   DropoutRate dropout;  ///< The mask's row is the edge id, and its column the head.
 };
-
-/// What forward saves for each row and head: the row maximum, and then the normalizer 1 / sum.
-inline constexpr int kStats = 2;
 
 /// Backward gathers what an edge needs of its target and head in a record with these fields.
 enum RecordField : uint8_t { RecordScore, RecordMax, RecordNormalizer, RecordDelta };

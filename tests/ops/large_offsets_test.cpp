@@ -9,6 +9,7 @@
 #include "ffn/gpu_gate.cuh"
 #include "gat/gpu_backward.cuh"
 #include "gat/gpu_scores.cuh"
+#include "graph/gpu_hubs.cuh"
 #include "norm/gpu_backward.cuh"
 #include "support/paths.hpp"
 
@@ -138,7 +139,8 @@ TEST(LargeOffsets, GatAggregation) {
     last.run(WriteAttention{{}, p, f}, kHeads);
     last.run(WriteRecords<float, kPack>{{}, p, b, kGroup}, kHeads * kGroup);
     last.run(Propagate<float, kPack, kGroup>{{}, p, b, kGroup}, kHeads * kGroup);
-    last.run(SumByTarget{{}, p, b, b.edge_dz, edges.edge_ids}, kHeads);
+    last.run(SumEdgeValues{{}, edges, {b.edge_dz, edges.edge_ids, kHeads, b.grad_score_dst}},
+             kHeads);
   });
 }
 

@@ -1,7 +1,8 @@
 // GAT aggregation as an op. skeleton/op.hpp says what each member is for.
 #pragma once
 
-#include "ops/gat/plan.hpp"
+#include "gat/params.hpp"
+#include "ops/graph/plan.hpp"
 #include "ops/skeleton/op.hpp"
 
 namespace hearth::detail {

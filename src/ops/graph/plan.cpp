@@ -1,4 +1,4 @@
-#include "ops/gat/plan.hpp"
+#include "ops/graph/plan.hpp"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -20,7 +20,7 @@
 namespace hearth::detail {
 namespace {
 
-using kernels::gat::kPieceEdges;
+using kernels::graph::kPieceEdges;
 
 /// The rows of `edge_index`.
 enum End : uint8_t { Source, Target };
@@ -267,7 +267,7 @@ GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tenso
   }
 }
 
-kernels::gat::Adjacency GraphPlan::adjacency(Side side) const {
+kernels::graph::Adjacency GraphPlan::adjacency(Side side) const {
   const auto longs = [&](Array array) { return get(side, array).const_data_ptr<int64_t>(); };
   return {.rows = get(side, Offsets).size(0) - 1,
           .hubs = get(side, HubRows).size(0),

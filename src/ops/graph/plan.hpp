@@ -1,10 +1,10 @@
-// A graph's plan: its edges in CSR form, by target and by source. kernels/gat/params.hpp has the
-// arrays, and says what hubs and pieces are.
+// A graph's plan: its edges in CSR form, by target and by source. kernels/graph/adjacency.hpp has
+// the arrays, and says what hubs and pieces are.
 #pragma once
 
 #include <vector>
 
-#include "gat/params.hpp"
+#include "graph/adjacency.hpp"
 #include "ops/support.hpp"
 
 namespace hearth::detail {
@@ -71,7 +71,7 @@ class GraphPlan {
   [[nodiscard]] const Tensor& source_positions() const { return tensors_[kSourcePositions]; }
   [[nodiscard]] c10::SymInt rows(Side side) const { return get(side, Offsets).sym_size(0) - 1; }
   [[nodiscard]] c10::SymInt edges() const { return source_positions().sym_size(0); }
-  [[nodiscard]] kernels::gat::Adjacency adjacency(Side side) const;
+  [[nodiscard]] kernels::graph::Adjacency adjacency(Side side) const;
 
  private:
   at::TensorList tensors_;

@@ -3,7 +3,7 @@
 #include <hearth/ops/graph.hpp>
 
 #include "ops/cached.hpp"
-#include "ops/gat/plan.hpp"
+#include "ops/graph/plan.hpp"
 #include "ops/support.hpp"
 
 namespace hearth {

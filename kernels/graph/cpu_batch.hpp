@@ -1,7 +1,7 @@
 // How the CPU kernels divide a graph: into batches of edges, and a batch's heads into groups.
 #pragma once
 
-#include "gat/params.hpp"
+#include "graph/adjacency.hpp"
 #include "platform/cpu/parallel.hpp"
 #include "platform/cpu/simd.hpp"
 
@@ -10,12 +10,17 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 inline constexpr int kBatchRows = 128;
 inline constexpr int kMaxGroup = 8;
 
+/// How many edges ahead the small rows of scores are prefetched.
+inline constexpr int kScoreLookahead = 64;
+
 /// Consecutive whole rows with at most `kPieceEdges` edges between them, or one piece of a hub.
 /// Short rows share a batch so that exponentials and dropout still fill whole vectors.
 struct Batch {
   int64_t first_row;
   int64_t first_edge;
   int64_t piece;  ///< -1 for whole rows
+  int64_t task;   ///< It depends on the sizes alone, so a task may keep a partial sum.
+  int thread;
   int rows;
   int edges;
   int starts[kBatchRows + 1];  ///< of each row, counted from `first_edge`
@@ -36,9 +41,8 @@ struct Batch {
 
 /// Calls `body(batch)` over the rows from `row` to before `end`, and skips the hubs.
 template <class F>
-HEARTH_INLINE void visit_rows(const gat::Adjacency& adjacency, int64_t row, int64_t end,
-                              const F& body) {
-  Batch batch;
+HEARTH_INLINE void visit_rows(const graph::Adjacency& adjacency, int64_t row, int64_t end,
+                              Batch& batch, const F& body) {
   batch.piece = -1;
   batch.starts[0] = 0;
   while (row < end) {
@@ -47,7 +51,7 @@ HEARTH_INLINE void visit_rows(const gat::Adjacency& adjacency, int64_t row, int6
     batch.rows = 0;
     for (; row < end && batch.rows < kBatchRows; ++row) {
       const int64_t edges = adjacency.offsets[row + 1] - batch.first_edge;
-      if (edges > gat::kPieceEdges) break;
+      if (edges > graph::kPieceEdges) break;
       batch.starts[++batch.rows] = static_cast<int>(edges);
     }
     if (batch.rows == 0) {
@@ -59,27 +63,44 @@ HEARTH_INLINE void visit_rows(const gat::Adjacency& adjacency, int64_t row, int6
   }
 }
 
-/// Calls `body(batch)` in parallel, over every row and piece. `width` is the work per edge.
+/// Divides the pieces and the rows into tasks of about equal work. `width` is the work per edge.
+struct Tasks {
+  HEARTH_INLINE Tasks(const graph::Adjacency& adjacency, int64_t edges, int64_t width) {
+    // Work is counted in channels. Finding and weighting an edge costs about as much as 64 of them.
+    constexpr int64_t kTaskWork = 1 << 19;
+    constexpr int64_t kEdgeOverhead = 64;
+    const int64_t task_edges =
+        max<int64_t>(kTaskWork / (width + kEdgeOverhead), graph::kPieceEdges);
+    const int64_t mean_degree = edges / max<int64_t>(adjacency.rows, 1);
+    pieces_each = task_edges / graph::kPieceEdges;
+    rows_each = task_edges / (mean_degree + 1) + 1;
+    for_pieces = ceil_div(adjacency.pieces, pieces_each);
+    count = for_pieces + ceil_div(adjacency.rows, rows_each);
+  }
+
+  int64_t pieces_each;
+  int64_t rows_each;
+  int64_t for_pieces;  ///< These tasks come first.
+  int64_t count;
+};
+
+/// Calls `body(batch)` in parallel, over every row and piece.
 template <class F>
-void for_each_batch(const gat::Adjacency& adjacency, int64_t edges, int64_t width, const F& body) {
-  // Work is counted in channels. Finding and weighting an edge costs about as much as 64 of them.
-  constexpr int64_t kTaskWork = 1 << 19;
-  constexpr int64_t kEdgeOverhead = 64;
-  const int64_t task_edges = max<int64_t>(kTaskWork / (width + kEdgeOverhead), gat::kPieceEdges);
-  const int64_t task_pieces = task_edges / gat::kPieceEdges;
-  const int64_t mean_degree = edges / max<int64_t>(adjacency.rows, 1);
-  const int64_t task_rows = task_edges / (mean_degree + 1) + 1;
-  const int64_t piece_tasks = ceil_div(adjacency.pieces, task_pieces);
-  parallel_tasks(piece_tasks + ceil_div(adjacency.rows, task_rows), [&](int64_t task, int) {
-    if (task >= piece_tasks) {
-      const int64_t row = (task - piece_tasks) * task_rows;
-      visit_rows(adjacency, row, min(row + task_rows, adjacency.rows), body);
+void for_each_batch(const graph::Adjacency& adjacency, int64_t edges, int64_t width,
+                    const F& body) {
+  const Tasks tasks(adjacency, edges, width);
+  parallel_tasks(tasks.count, [&](int64_t task, int thread) {
+    Batch batch;
+    batch.task = task;
+    batch.thread = thread;
+    if (task >= tasks.for_pieces) {
+      const int64_t row = (task - tasks.for_pieces) * tasks.rows_each;
+      visit_rows(adjacency, row, min(row + tasks.rows_each, adjacency.rows), batch, body);
       return;
     }
-    Batch batch;
-    const int64_t end = min((task + 1) * task_pieces, adjacency.pieces);
-    for (batch.piece = task * task_pieces; batch.piece < end; ++batch.piece) {
-      const gat::Segment segment = piece_segment(adjacency, batch.piece);
+    const int64_t end = min((task + 1) * tasks.pieces_each, adjacency.pieces);
+    for (batch.piece = task * tasks.pieces_each; batch.piece < end; ++batch.piece) {
+      const graph::Segment segment = piece_segment(adjacency, batch.piece);
       batch.first_row = segment.row;
       batch.first_edge = segment.begin;
       batch.rows = 1;
@@ -101,7 +122,7 @@ HEARTH_INLINE void for_each_group(int64_t heads, const F& body, int64_t head = 0
 /// One value for each edge of a batch and head of a group, as [edge][head].
 template <class A, int G>
 struct alignas(64) EdgeValues {
-  A data[gat::kPieceEdges * G];
+  A data[graph::kPieceEdges * G];
 
   HEARTH_INLINE Vec<A, G> get(int edge) const { return load<G>(data + edge * G); }
   HEARTH_INLINE void set(int edge, Vec<A, G> value) { store(data + edge * G, value); }
@@ -120,34 +141,5 @@ struct alignas(64) EdgeValues {
     return total;
   }
 };
-
-/// Lane l of the result is `values[l / G]`.
-template <int G, class U, int... I>
-HEARTH_INLINE U repeat_each(U values, std::integer_sequence<int, I...> /*lanes*/) {
-  if constexpr (G == 1) {
-    return values;
-  } else {
-    return __builtin_shufflevector(values, values, (I / G)...);
-  }
-}
-
-/// Fills `keep` with the dropout factor of each of the batch's edges, for heads from `head`.
-template <class A, int G>
-HEARTH_INLINE void dropout_factors(const DropoutRate& rate, const int64_t* edge_ids, int edges,
-                                   int64_t head, EdgeValues<A, G>& keep) {
-  constexpr int N = kLanes<A>;
-  using U = Vec<uint32_t, N>;
-  const DropoutMask mask(rate);
-  uint32_t edge_keys[gat::kPieceEdges + N];
-  for (int e = 0; e < edges; ++e) edge_keys[e] = mask.row_key(edge_ids[e]);
-  store_raw(edge_keys + edges, U{});
-  uint32_t head_keys[N];
-  for (int lane = 0; lane < N; ++lane) head_keys[lane] = mask.column_key(head + lane % G);
-  const auto scale = splat<Vec<A>>(static_cast<A>(rate.scale));
-  for (int e = 0; e < edges; e += N / G) {
-    const U keys = repeat_each<G>(load_raw<U>(edge_keys + e), std::make_integer_sequence<int, N>{});
-    keep.set_flat(e * G, mask.keeps(keys ^ load_raw<U>(head_keys)) ? scale : Vec<A>{});
-  }
-}
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA
