@@ -194,33 +194,66 @@ HEARTH_INLINE void store(T* to, V value) {
   }
 }
 
-/// Sums neighbouring lanes of `a` followed by `b`, into as many lanes as there are indices.
+/// Lanes in 16 bytes. Shuffles within such a block are several times cheaper than those across
+/// blocks.
+inline constexpr int kBlockLanes = 4;
+
+/// In each block, the sums of neighbouring lanes of `a`, and then those of `b`.
 template <class V, int... I>
-HEARTH_INLINE auto add_pairs(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
+HEARTH_INLINE V add_pairs(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
+  constexpr int N = sizeof...(I);
+  constexpr int kBlock = min(N, kBlockLanes);
+  constexpr auto even = [](int lane) {
+    const int within = 2 * (lane % kBlock);
+    return lane / kBlock * kBlock + within % kBlock + (within < kBlock ? 0 : N);
+  };
+  return __builtin_shufflevector(a, b, even(I)...) +
+         __builtin_shufflevector(a, b, (even(I) + 1)...);
+}
+
+/// As many lanes of `a` followed by `b` as there are indices, from lane `First`.
+template <int First, class V, int... I>
+HEARTH_INLINE auto lanes_from(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
   if constexpr (sizeof...(I) == 1) {
-    return a[0] + a[1];
+    return a[First];
   } else {
-    return __builtin_shufflevector(a, b, (2 * I)...) +
-           __builtin_shufflevector(a, b, (2 * I + 1)...);
+    return __builtin_shufflevector(a, b, (First + I)...);
+  }
+}
+
+/// Adds the halves of `v` until it has `K` lanes.
+template <int K, class V>
+HEARTH_INLINE auto fold_to(V v) {
+  if constexpr (kLanesOf<V> <= K) {
+    return v;
+  } else {
+    constexpr int kHalf = kLanesOf<V> / 2;
+    constexpr auto lanes = std::make_integer_sequence<int, kHalf>{};
+    return fold_to<K>(lanes_from<0>(v, v, lanes) + lanes_from<kHalf>(v, v, lanes));
   }
 }
 
 /// Lane k of the result is the sum of all lanes of `v[k]`. `K` is a power of two, at most the
 /// width.
-template <int K, int Left = K, class V>
+template <int K, class V>
 HEARTH_INLINE auto sum_each(const V* v) {
-  constexpr int N = kLanesOf<V>;
-  if constexpr (Left > 1) {
-    V merged[Left / 2];
-    for (int k = 0; k < Left / 2; ++k) {
-      merged[k] = add_pairs(v[2 * k], v[2 * k + 1], std::make_integer_sequence<int, N>{});
+  constexpr auto lanes = std::make_integer_sequence<int, kLanesOf<V>>{};
+  if constexpr (K == 1) {
+    return fold_to<1>(v[0]);
+  } else if constexpr (K == 2) {
+    const auto block = fold_to<kBlockLanes>(add_pairs(v[0], v[1], lanes));
+    constexpr int kLeft = kLanesOf<std::remove_const_t<decltype(block)>>;
+    if constexpr (kLeft == 2) {
+      return block;
+    } else {
+      const auto sums = add_pairs(block, block, std::make_integer_sequence<int, kLeft>{});
+      return lanes_from<0>(sums, sums, std::make_integer_sequence<int, 2>{});
     }
-    return sum_each<K, Left / 2>(merged);
-  } else if constexpr (N > K) {
-    const auto narrower = add_pairs(v[0], v[0], std::make_integer_sequence<int, N / 2>{});
-    return sum_each<K, 1>(&narrower);
+  } else if constexpr (K == kBlockLanes) {
+    return fold_to<K>(add_pairs(add_pairs(v[0], v[1], lanes), add_pairs(v[2], v[3], lanes), lanes));
   } else {
-    return v[0];
+    return lanes_from<0>(sum_each<K / 2>(v), sum_each<K / 2>(v + K / 2),
+                         std::make_integer_sequence<int, K>{});
   }
 }
 
