@@ -5,8 +5,8 @@
 // two threads write one cache line, and the entries need not be sorted.
 #include "platform/cpu/multiply.hpp"
 #include "platform/cpu/parallel.hpp"
+#include "product/cpu_deep_gemm.hpp"
 #include "product/cpu_few_rows.hpp"
-#include "product/cpu_gemm.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 namespace {

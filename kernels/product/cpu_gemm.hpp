@@ -105,6 +105,14 @@ HEARTH_INLINE int64_t even_part(int64_t size, int64_t most, int64_t multiple) {
 
 /// How a product is divided.
 struct GemmBlocking {
+  /// One task with one block.
+  GemmBlocking(int64_t rows, int64_t columns, int64_t depth)
+      : packs_a(true),
+        depth(depth),
+        task_rows(round_up<int64_t>(rows, kStripRows)),
+        task_columns(columns),
+        block_columns(round_up<int64_t>(columns, kPanelColumns)) {}
+
   explicit GemmBlocking(const product::Gemm& p)
       : packs_a(p.a_column != 1), depth(even_part(p.depth, kMostBlockDepth, kFloatsPerLine)) {
     // Of the grids that give each thread as many tasks, this takes the one with the least work.
@@ -138,9 +146,29 @@ struct GemmBlocking {
   int64_t block_columns = 0;
 };
 
+/// Memory that the microkernels fetch ahead of its use, in place of their next strip of A.
+struct Upcoming {
+  struct Range {
+    const float* next = nullptr;
+    int64_t left = 0;
+  };
+
+  /// The start of the next `count` values, or `otherwise` once there are none.
+  HEARTH_INLINE const float* take(int64_t count, const float* otherwise) {
+    Range& range = ranges[ranges[0].left > 0 ? 0 : 1];
+    if (range.left <= 0) return otherwise;
+    const float* start = range.next;
+    range.next += min(count, range.left);
+    range.left -= count;
+    return start;
+  }
+
+  Range ranges[2];
+};
+
 /// The rectangle of C that starts at `first_row` and `first_column`.
-HEARTH_INLINE void gemm_task(const product::Gemm& p, const GemmBlocking& blocking,
-                             int64_t first_row, int64_t first_column, float* scratch) {
+inline void gemm_task(const product::Gemm& p, const GemmBlocking& blocking, int64_t first_row,
+                      int64_t first_column, float* scratch, Upcoming upcoming = {}) {
   const int64_t rows = min(blocking.task_rows, p.rows - first_row);
   const int64_t end_column = min(first_column + blocking.task_columns, p.columns);
   float* const strips = scratch + blocking.depth * blocking.block_columns;
@@ -170,8 +198,10 @@ HEARTH_INLINE void gemm_task(const product::Gemm& p, const GemmBlocking& blockin
       });
       for (int64_t row = 0; row < rows; row += kStripRows) {
         tile.a = a + row * a_per_row;
-        tile.next_a = row + kStripRows < rows ? tile.a + kStripRows * a_per_row : a;
+        const float* next_strip = row + kStripRows < rows ? tile.a + kStripRows * a_per_row : a;
         for (int64_t j = 0; j < panels.columns; j += kPanelColumns) {
+          tile.next_a = j / kPanelColumns % 2 == 0 ? upcoming.take(depth * kStripRows, next_strip)
+                                                   : next_strip;
           tile.panel = panels.at(0, j);
           tile.columns = min<int64_t>(kPanelColumns, panels.columns - j);
           tile.c = p.c + (first_row + row) * p.c_row + column + j;
@@ -185,11 +215,11 @@ HEARTH_INLINE void gemm_task(const product::Gemm& p, const GemmBlocking& blockin
   }
 }
 
-inline int64_t gemm_scratch_size(const product::Gemm& p) {
+inline int64_t blocked_scratch_size(const product::Gemm& p) {
   return thread_count() * GemmBlocking(p).scratch_per_thread();
 }
 
-inline void gemm(const product::Gemm& p) {
+inline void blocked_gemm(const product::Gemm& p) {
   const GemmBlocking blocking(p);
   const int64_t across = ceil_div(p.columns, blocking.task_columns);
   parallel_tasks(ceil_div(p.rows, blocking.task_rows) * across, [&](int64_t task, int thread) {

@@ -22,8 +22,9 @@ struct ProductSize {
   int64_t depth;
 };
 
-/// Few rows; every edge of a tile; and several blocks of rows, of columns and of the depth.
-constexpr std::array<ProductSize, 11> kProductSizes{{{1, 301, 128},
+/// Few rows; every edge of a tile; and several blocks of rows, of columns and of the depth. The
+/// last two have so many rows that the weight's gradient is cut into parts.
+constexpr std::array<ProductSize, 13> kProductSizes{{{1, 301, 128},
                                                      {7, 6, 131},
                                                      {2, 1, 1},
                                                      {0, 4, 16},
@@ -33,7 +34,9 @@ constexpr std::array<ProductSize, 11> kProductSizes{{{1, 301, 128},
                                                      {64, 48, 32},
                                                      {1031, 9, 20},
                                                      {20, 1100, 33},
-                                                     {21, 210, 801}}};
+                                                     {21, 210, 801},
+                                                     {2100, 19, 37},
+                                                     {4300, 7, 16}}};
 
 TEST_P(CpuProduct, TheProductAndItsGradientsMatchFloat64) {
   for (const auto stored : {at::kFloat, at::kHalf, at::kBFloat16}) {
@@ -61,13 +64,15 @@ TEST_P(CpuProduct, TheProductAndItsGradientsMatchFloat64) {
 
 TEST_P(CpuProduct, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
   const int usual = at::get_num_threads();
-  const auto in = leaves({at::randn({100, 900}), at::randn({150, 900})}, at::kCPU);
-  std::vector<Tensor> first;
-  for (const int threads : {1, 2, 7}) {
-    at::set_num_threads(threads);
-    const auto results = with_gradients({mixed_linear(in[0], in[1])}, in);
-    if (first.empty()) first = results;
-    for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(results[i].equal(first[i])) << threads;
+  for (const auto& [rows, outputs, depth] : {ProductSize{100, 150, 900}, {7000, 20, 33}}) {
+    const auto in = leaves({at::randn({rows, depth}), at::randn({outputs, depth})}, at::kCPU);
+    std::vector<Tensor> first;
+    for (const int threads : {1, 2, 7}) {
+      at::set_num_threads(threads);
+      const auto results = with_gradients({mixed_linear(in[0], in[1])}, in);
+      if (first.empty()) first = results;
+      for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(results[i].equal(first[i])) << threads;
+    }
   }
   at::set_num_threads(usual);
 }
