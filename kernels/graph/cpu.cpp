@@ -7,13 +7,13 @@
 namespace hearth::kernels::cpu::HEARTH_ISA {
 namespace {
 
-template <bool Dots, class T, int W, int Heads, int Vectors>
-[[gnu::noinline]] void gather_tile(const Gather<T>& args, Tile<W, Heads, Vectors> tile) {
+template <bool Dots, class T, int W, int Heads, int Vectors, bool Plain>
+[[gnu::noinline]] void gather_tile(const Gather<T>& args, Tile<W, Heads, Vectors, Plain> tile) {
   using A = Accumulator<T>;
   using V = Vec<A, W>;
   constexpr int kSlots = Heads * Vectors;
   const Gather<T> g = args;  // A local copy, which no store below can alias.
-  const Columns<T, W, kSlots> columns(tile, g.stride);
+  const Columns<T, W, kSlots, Plain> columns(tile, g.stride);
   for (int row = 0; row < g.batch->rows; ++row) {
     V acc[kSlots] = {};
     V own[kSlots];
@@ -26,7 +26,7 @@ template <bool Dots, class T, int W, int Heads, int Vectors>
     for (int e = g.batch->starts[row]; e < end; ++e) {
       const T* neighbor = g.features + g.neighbors[e] * g.stride;
       const A* weights = g.weights + e * g.group + tile.head;
-      columns.prefetch_in(g.features + g.upcoming[e] * g.stride);
+      if (g.upcoming != nullptr) columns.prefetch_in(g.features + g.upcoming[e] * g.stride);
       V products[Heads];
 #pragma GCC unroll 8
       for (int s = 0; s < kSlots; ++s) {
@@ -48,9 +48,9 @@ template <bool Dots, class T, int W, int Heads, int Vectors>
       if (g.piece_out != nullptr) {
         store(g.piece_out + columns[s], acc[s]);
       } else {
-        const V scaled =
-            Dots ? acc[s] : acc[s] * g.normalizers[row * g.group + tile.head + s / Vectors];
-        store(g.out + row * g.stride + columns[s], scaled);
+        if (g.normalizers != nullptr)
+          acc[s] *= g.normalizers[row * g.group + tile.head + s / Vectors];
+        store(g.out + row * g.stride + columns[s], acc[s]);
       }
     }
   }

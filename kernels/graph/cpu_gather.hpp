@@ -12,12 +12,12 @@ template <class T>
 struct Gather {
   const Batch* batch;
   const int32_t* neighbors;  ///< from the batch's first edge
-  const int32_t* upcoming;   ///< the same, some edges ahead
+  const int32_t* upcoming;   ///< the same, some edges ahead; null if the rows are in cache
   int64_t channels;
   int64_t stride;  ///< heads * channels
   int group;       ///< heads in the group, the stride of the three arrays below
   const Accumulator<T>* weights;
-  const Accumulator<T>* normalizers;  ///< multiplies each row's sum
+  const Accumulator<T>* normalizers;  ///< multiplies each row's sum, unless null
   Accumulator<T>* dots;               ///< receives the dot products
   const T* features;                  ///< the neighbours' rows
   const T* own_features;              ///< for the dot products
@@ -31,6 +31,12 @@ HEARTH_INLINE int64_t prefetch_distance(int64_t row_bytes) {
   constexpr int64_t kLeastEdges = 16;
   constexpr int64_t kMostEdges = 64;
   return min(max(kBytesAhead / row_bytes, kLeastEdges), kMostEdges);
+}
+
+template <class T>
+HEARTH_INLINE void prefetch_row(const T* row, int64_t width) {
+  for (int64_t c = 0; c < width; c += kCacheLineBytes / sizeof(T)) prefetch(row + c);
+  prefetch(row + width - 1);
 }
 
 /// Both are compiled once, in cpu.cpp. The first reads `normalizers`, and the second

@@ -19,7 +19,8 @@ HEARTH_INLINE V zero_first(V v, int64_t count) {
 
 /// `Vectors` vectors of `W` lanes in each of `Heads` heads. A slot is one of those vectors. Where
 /// the channels are no multiple of `W`, a head's last vector overlaps the one before it.
-template <int W, int Heads, int Vectors>
+/// The slots of a `Plain` tile simply follow each other, so they need no register for their places.
+template <int W, int Heads, int Vectors, bool Plain>
 struct Tile {
   static constexpr int kSlots = Heads * Vectors;
 
@@ -28,18 +29,20 @@ struct Tile {
   int64_t channels;  ///< Of a whole head.
 
   [[nodiscard]] HEARTH_INLINE int64_t column(int slot) const {
+    if constexpr (Plain) return head * channels + channel + int64_t{slot} * W;
     return (head + slot / Vectors) * channels + min(channel + slot % Vectors * W, channels - W);
   }
 
   /// `v` without the lanes that overlap the slot before, so that each channel counts once.
   template <class V>
   [[nodiscard]] HEARTH_INLINE V without_overlap(int slot, V v) const {
+    if constexpr (Plain) return v;
     return zero_first(v, max<int64_t>(channel + (slot % Vectors + 1) * W - channels, 0));
   }
 };
 
 /// Where a tile's slots lie in rows of `T`.
-template <class T, int W, int Slots>
+template <class T, int W, int Slots, bool Plain>
 class Columns {
  public:
   template <class AnyTile>
@@ -49,14 +52,16 @@ class Columns {
     for (int slot = 0; slot < Slots; ++slot) columns_[slot] = tile.column(slot);
   }
 
-  HEARTH_INLINE int64_t operator[](int slot) const { return columns_[slot]; }
+  HEARTH_INLINE int64_t operator[](int slot) const {
+    return Plain ? columns_[0] + int64_t{slot} * W : columns_[slot];
+  }
 
   /// Prefetches the tile's part of `row`.
   HEARTH_INLINE void prefetch_in(const T* row) const {
     constexpr int kSlotsPerLine = max<int>(kCacheLineBytes / (W * sizeof(T)), 1);
 #pragma GCC unroll 8
-    for (int slot = 0; slot < Slots; slot += kSlotsPerLine) prefetch(row + columns_[slot]);
-    if (ragged_) prefetch(row + columns_[Slots - 1] + W - 1);
+    for (int slot = 0; slot < Slots; slot += kSlotsPerLine) prefetch(row + (*this)[slot]);
+    if (ragged_) prefetch(row + (*this)[Slots - 1] + W - 1);
   }
 
  private:
@@ -68,8 +73,17 @@ class Columns {
 template <int W, int Vectors, int Heads, class F>
 HEARTH_INLINE void tiles_across_heads(int heads, int64_t channel, int64_t channels, const F& body) {
   if (heads >= Heads) {
-    for (int head = 0; head < heads; head += Heads)
-      body(Tile<W, Heads, Vectors>{head, channel, channels});
+    // Only full vectors get a second build.
+    constexpr bool kMayBePlain = W == kLanes<float>;
+    const bool is_plain = Heads == 1 ? channel + int64_t{Vectors} * W <= channels
+                                     : channel == 0 && channels == int64_t{Vectors} * W;
+    for (int head = 0; head < heads; head += Heads) {
+      if (kMayBePlain && is_plain) {
+        body(Tile<W, Heads, Vectors, kMayBePlain>{head, channel, channels});
+      } else {
+        body(Tile<W, Heads, Vectors, false>{head, channel, channels});
+      }
+    }
   } else if constexpr (Heads > 1) {
     tiles_across_heads<W, Vectors, Heads / 2>(heads, channel, channels, body);
   }

@@ -67,6 +67,12 @@ HEARTH_DEVICE float read(const void* array, int64_t index) {
   return static_cast<const float*>(array)[index];
 }
 
+template <int N>
+HEARTH_DEVICE void add_scaled(Pack<float, N>& total, float factor, const Pack<float, N>& values) {
+  HEARTH_UNROLL
+  for (int i = 0; i < N; ++i) total[i] += factor * values[i];
+}
+
 // What follows a kernel over items. These are the GPU's forms of the functions in cpu_hubs.hpp.
 
 void sum_hub_pieces(const Adjacency& adjacency, DType dtype, const void* parts, void* out,
