@@ -7,12 +7,14 @@
 
 // clang-format off
 #define HEARTH_KERNEL_FAMILIES(CPU_AND_GPU, CPU_ONLY, GPU_ONLY) \
+  CPU_AND_GPU(aggregate) \
   CPU_AND_GPU(attention) \
   CPU_AND_GPU(cross_entropy) \
   GPU_ONLY(dual_gemm) \
   CPU_AND_GPU(ffn) \
   CPU_AND_GPU(gat) \
   GPU_ONLY(gat_scores) \
+  CPU_AND_GPU(graph_attention) \
   CPU_AND_GPU(norm) \
   GPU_ONLY(planning) \
   CPU_ONLY(product) \
