@@ -55,6 +55,14 @@ class Cached {
     return entry_->value;
   }
 
+  /// The value if it has been made, and otherwise null.
+  const T* find() {
+    const std::scoped_lock lock(mutex_);
+    if (!entry_) return nullptr;
+    entry_->made.join();
+    return &entry_->value;
+  }
+
  private:
   struct Entry {
     T value;

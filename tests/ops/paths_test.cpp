@@ -142,13 +142,13 @@ TEST_F(Products, TheProjectionTakesTheForcedPath) {
 }
 
 TEST_F(Products, AProjectionThatCannotBeTiledThrowsOnlyIfForcedByName) {
-  nn::GATConv conv(nn::GATConvOptions(7, 8));
+  nn::GATConv conv(nn::GATConvOptions(700, 100));
   const PathGuard all(Path::CpuKernel);
   const PathRecorder recorder;
-  EXPECT_EQ(run(conv, at::randn({5, 7})).path, "gat_projection libtorch");
-  EXPECT_THAT(recorder.reports().front().detail, HasSubstr("needs a multiple of 16 channels"));
+  EXPECT_EQ(run(conv, at::randn({5, 700})).path, "gat_projection libtorch");
+  EXPECT_THAT(recorder.reports().front().detail, HasSubstr("too large to stay in cache"));
   const PathGuard own(Path::CpuKernel, "gat_projection");
-  EXPECT_ERROR(run(conv, at::randn({5, 7})), "needs a multiple of 16 channels");
+  EXPECT_ERROR(run(conv, at::randn({5, 700})), "too large to stay in cache");
 }
 
 TEST_F(Products, TheFfnsProductTakesTheForcedPath) {

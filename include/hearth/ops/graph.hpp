@@ -10,7 +10,8 @@ namespace hearth {
 
 namespace detail {
 class GraphCache;
-}
+struct SampledBlocks;
+}  // namespace detail
 
 /// A directed graph that is validated once. On first use it makes its plan: the edges in CSR form,
 /// once by target and once by source, as the kernels read them.
@@ -27,19 +28,28 @@ class HEARTH_API Graph {
   /// A bipartite graph: sources and targets are different nodes, numbered apart.
   Graph(const at::Tensor& edge_index, int64_t num_src, int64_t num_dst);
 
+  /// A block of a mini-batch: the targets are the first `num_dst` of the sources. Unlike a
+  /// bipartite graph it can have self loops, and a layer needs only the sources' features.
+  static Graph block(const at::Tensor& edge_index, int64_t num_src, int64_t num_dst);
+
   [[nodiscard]] int64_t num_src() const;
   [[nodiscard]] int64_t num_dst() const;
   [[nodiscard]] int64_t num_edges() const { return edge_index().size(1); }
   [[nodiscard]] bool is_bipartite() const;
+  [[nodiscard]] bool is_block() const;
   [[nodiscard]] c10::Device device() const { return edge_index().device(); }
 
   /// [2, E], int64. Don't write to it.
   [[nodiscard]] const at::Tensor& edge_index() const;
 
-  /// This graph on `device`. Keep the result: on another device it needs a plan of its own.
+  /// How many edges lead to each target: int64.
+  [[nodiscard]] at::Tensor in_degrees() const;
+
+  /// This graph on `device`. Keep the result. A block takes the plans that it has along, and any
+  /// other graph is planned again there.
   [[nodiscard]] Graph to(c10::Device device) const;
 
-  /// The edges that are not loops, in order, followed by one loop for each node. It is made once
+  /// The edges that are not loops, in order, followed by one loop for each target. It is made once
   /// and remembered. Throws for a bipartite graph.
   [[nodiscard]] Graph with_self_loops() const;
 
@@ -51,6 +61,7 @@ class HEARTH_API Graph {
 
  private:
   friend class detail::GraphCache;
+  friend struct detail::SampledBlocks;
 
   /// A graph of `edge_index` on the same nodes, checked as by the constructor. If the edges equal
   /// this graph's, the result shares its plan.

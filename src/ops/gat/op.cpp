@@ -1,9 +1,8 @@
 // GAT aggregation above its kernels: the public ops and their checks.
 #include <hearth/ops/gat.hpp>
 
-#include <bit>
-
 #include "ops/gat/gat.hpp"
+#include "ops/graph/trial.hpp"
 
 namespace hearth {
 namespace detail {
@@ -71,10 +70,7 @@ void Gat::check() const {
   }
   if (edge_weight.defined()) {
     check.same_or_accumulator_type("edge_weight", edge_weight);
-    const bool column = edge_weight.dim() == 2 && edge_weight.sym_size(1) == 1;
-    TORCH_CHECK((edge_weight.dim() == 1 || column) && edge_weight.sym_size(0) == edges,
-                "gat_aggregate: edge_weight has shape ", edge_weight.sym_sizes(), "; expected [",
-                edges, "] or [", edges, ", 1], one value per edge");
+    check_weight_shape(check.op(), edge_weight, edges);
   }
   check.probability("dropout_p", dropout_p);
 }
@@ -87,27 +83,16 @@ std::string Gat::obstacle() const {
 }
 
 TrialCall<Gat> Gat::trial() const {
-  // A group of lanes shares a head's channels. The trial's head takes as wide a group as this one.
-  constexpr uint64_t kMostLoads = 128;
-  const int64_t per_load = values_per_load(x, x.size(2));
-  const auto loads = static_cast<int64_t>(
-      std::bit_ceil(std::min(static_cast<uint64_t>(x.size(2) / per_load), kMostLoads)));
-  // If this call loads single values, an odd count makes the trial do so too.
-  const int64_t channels = per_load > 1 || loads <= 2 ? loads * per_load : loads - 1;
+  const int64_t channels = trial_channels(x.size(2), values_per_load(x, x.size(2)));
   return {{channels}, [channels](TrialData& data) {
-            constexpr int64_t kSources = 5;
-            constexpr int64_t kTargets = 6;
             constexpr int64_t kHeads = 3;
-            constexpr int64_t kEdges = 600;
-            // Most edges start and end at node 3, a hub. The nodes after it have none.
-            const Tensor edges = data.integers(8, {2, kEdges}).clamp_max_(3);
-            return Gat{.x = data.input({kSources, kHeads, channels}),
-                       .score_src = data.input({kSources, kHeads}),
-                       .score_dst = data.input({kTargets, kHeads}),
-                       .edge_score = data.input({kEdges, kHeads}, /*scale=*/2),
-                       .edge_weight = data.input({kEdges}),
+            return Gat{.x = data.input({TrialGraph::kSources, kHeads, channels}),
+                       .score_src = data.input({TrialGraph::kSources, kHeads}),
+                       .score_dst = data.input({TrialGraph::kTargets, kHeads}),
+                       .edge_score = data.input({TrialGraph::kEdges, kHeads}, /*scale=*/2),
+                       .edge_weight = data.input({TrialGraph::kEdges}),
                        .seed = data.seed(),
-                       .plan = plan_graph(edges, kSources, kTargets),
+                       .plan = TrialGraph::plan(data),
                        .negative_slope = -0.5,
                        .dropout_p = 0.25,
                        .with_attention = true};

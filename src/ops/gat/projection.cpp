@@ -1,143 +1,19 @@
 // The dense half of a GAT layer: the projection of its input, and the attention scores.
 #include <ATen/ops/add.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/eye.h>
-#include <ATen/ops/mm.h>
 #include <hearth/ops/detail/gat_projection.hpp>
 
 #include "ops/autograd.hpp"
 #include "ops/gat/scores.hpp"
 #include "ops/gat/sparse_product.hpp"
+#include "ops/graph/projections.hpp"
 #include "ops/product.hpp"
-#include "platform/cpu/parallel.hpp"
 
 namespace hearth::detail {
 namespace {
 
 const OpName kGatProjection("gat_projection");
-
-Tensor buffered_mm(const Tensor& a, const Tensor& b) {
-  if (at::GradMode::is_enabled()) return a.mm(b);
-  Tensor out = new_buffer({a.size(0), b.size(1)}, a.options());
-  return at::mm_out(out, a, b);
-}
-
-/// The features and the scores of each tile of nodes, made while the tile is in cache.
-class TiledProjection {
- public:
-  static constexpr int64_t kTileRows = 96;
-
-  explicit TiledProjection(const Tensor& x) : x_(dense(x, at::kFloat)) {}
-
-  [[nodiscard]] variable_list forward(const Tensor& weight, const Tensor& score_weight) const {
-    const int64_t score_count = score_weight.size(0);
-    const int64_t padded_count = kernels::round_up(score_count, TiledProduct::kColumnMultiple);
-    const Tensor to_features = weight.t().contiguous();
-    const Tensor to_scores =
-        at::constant_pad_nd(score_weight.t(), {0, padded_count - score_count}).contiguous();
-    const Tensor features = new_buffer({x_.size(0), weight.size(0)}, x_.options());
-    const Tensor scores = new_buffer({x_.size(0), padded_count}, x_.options());
-    for_each_tile([&](int64_t /*chunk*/, const auto& tile_of) {
-      product_.multiply(tile_of(features), tile_of(x_), Matrix::of(to_features), Write::Replace);
-      product_.multiply(tile_of(scores), tile_of(x_), Matrix::of(to_scores), Write::Replace);
-    });
-    if (padded_count == score_count) return {features, scores};
-    return {features, scores.narrow(1, 0, score_count).clone()};
-  }
-
-  /// The gradients of `x`, if it is wanted, and of both weights.
-  [[nodiscard]] variable_list backward(const Tensor& grad_features, const Tensor& grad_scores,
-                                       const Tensor& weight, const Tensor& score_weight,
-                                       bool wants_x) const {
-    struct Side {
-      Tensor grad;
-      Tensor weight;
-      Tensor chunk_sums;  ///< The weight's gradient from each chunk, one below the other.
-      Write to_grad_x;
-    };
-    const auto side = [&](const Tensor& grad, const Tensor& w, Write to_grad_x) {
-      return Side{dense(grad, at::kFloat), w.contiguous(),
-                  x_.new_zeros({chunks() * w.size(0), w.size(1)}), to_grad_x};
-    };
-    const std::array sides{side(grad_features, weight, Write::Replace),
-                           side(grad_scores, score_weight, Write::Add)};
-    const Tensor grad_x = wants_x ? new_buffer(x_.sym_sizes(), x_.options()) : Tensor();
-    for_each_tile([&](int64_t chunk, const auto& tile_of) {
-      for (const Side& each : sides) {
-        const Matrix grad = tile_of(each.grad);
-        if (wants_x)
-          product_.multiply(tile_of(grad_x), grad, Matrix::of(each.weight), each.to_grad_x);
-        const Matrix sum =
-            Matrix::of(each.chunk_sums).slice_rows(chunk * grad.columns, grad.columns);
-        product_.multiply(sum, grad.transposed(), tile_of(x_), Write::Add);
-      }
-    });
-    variable_list grads{grad_x};
-    for (const Side& each : sides)
-      grads.push_back(each.chunk_sums.unflatten(0, {chunks(), each.weight.size(0)}).sum(0));
-    return grads;
-  }
-
- private:
-  /// A task is a chunk of tiles, with its own sums of the weights' gradients. The chunks depend on
-  /// the sizes alone, so the number of threads does not change the result.
-  [[nodiscard]] int64_t chunks() const {
-    constexpr int64_t kLeastTilesPerChunk = 2;
-    constexpr int64_t kMostChunks = 128;
-    return std::clamp<int64_t>(x_.size(0) / (kLeastTilesPerChunk * kTileRows), 1, kMostChunks);
-  }
-
-  /// Calls `body(chunk, tile_of)` for each tile, where `tile_of(matrix)` gives the tile's rows.
-  template <class F>
-  void for_each_tile(const F& body) const {
-    const int64_t tiles = kernels::ceil_div(x_.size(0), kTileRows);
-    const int64_t count = chunks();
-    kernels::cpu::parallel_tasks(count, [&](int64_t chunk, int /*thread*/) {
-      for (int64_t tile = chunk * tiles / count; tile < (chunk + 1) * tiles / count; ++tile) {
-        body(chunk, [tile](const Tensor& matrix) {
-          return Matrix::of(matrix).slice_rows(tile * kTileRows, kTileRows);
-        });
-      }
-    });
-  }
-
-  Tensor x_;
-  TiledProduct product_ = TiledProduct::on_cpu();
-};
-
-/// The features and the scores, as two products with one `x`. Left to autograd, each would make its
-/// own gradient of `x`, to be added up in a third pass.
-class FeaturesAndScores : public torch::autograd::Function<FeaturesAndScores> {
- public:
-  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
-                               const Tensor& score_weight, bool tiled) {
-    context->save_for_backward({x, weight, score_weight});
-    context->saved_data["tiled"] = tiled;
-    if (tiled) return TiledProjection(x).forward(weight, score_weight);
-    return {buffered_mm(x, weight.t()), buffered_mm(x, score_weight.t())};
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const NoAutocast no_autocast;
-    const auto [x, weight, score_weight] = saved_tensors<3>(context);
-    const Tensor& grad_features = grads[0];
-    const Tensor& grad_scores = grads[1];
-    const bool wants_x = context->needs_input_grad(0);
-    variable_list result;
-    if (context->saved_data["tiled"].toBool() && !at::GradMode::is_enabled()) {
-      result =
-          TiledProjection(x).backward(grad_features, grad_scores, weight, score_weight, wants_x);
-    } else {
-      result = {
-          wants_x ? buffered_mm(grad_features, weight).addmm_(grad_scores, score_weight) : Tensor(),
-          context->needs_input_grad(1) ? grad_features.t().mm(x) : Tensor(),
-          context->needs_input_grad(2) ? grad_scores.t().mm(x) : Tensor()};
-    }
-    result.emplace_back();  // For `tiled`.
-    return result;
-  }
-};
 
 /// `rows + bias`, or a copy of `rows`, in a buffer that is cheap to touch first.
 class BufferedSum : public torch::autograd::Function<BufferedSum> {
@@ -178,19 +54,6 @@ Tensor full_precision_linear(const Tensor& x, const Tensor& weight) {
                                     : sparse_product(to_float(x), columns);
 }
 
-/// Why the tiled product cannot project a dense `x`, or null. `rounded` says that autocast would
-/// round the weight.
-const char* projection_obstacle(const Tensor& x, const Tensor& weight, bool rounded) {
-  constexpr int64_t kMostWeightsInCache = 256 * 256;
-  if (is_gpu(x.device())) return "its kernel is for the CPU";
-  if (const char* obstacle = tiled_product_obstacle(x, weight)) return obstacle;
-  if (rounded) return "its kernel is for float32";
-  if (weight.numel() == 0 || !TiledProduct::takes_weight(weight) || x.size(1) != weight.size(1))
-    return "its kernel needs a multiple of 16 channels, in and out";
-  if (weight.numel() > kMostWeightsInCache) return "the weight is too large to stay in cache";
-  return nullptr;
-}
-
 /// `scores` holds one side's heads, or both sides'.
 GatProjection split_sides(const Tensor& features, const Tensor& scores, int64_t heads) {
   if (scores.size(1) == heads) return {features, scores, Tensor()};
@@ -217,15 +80,14 @@ Tensor project_scores(const Tensor& x, const Tensor& weight, const Tensor& atten
 
 GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& att_src,
                           const Tensor& att_dst) {
-  constexpr int64_t kLeastTiledRows = 16 * TiledProjection::kTileRows;
   const int64_t heads = att_src.size(1);
   const bool is_dense = x.layout() == at::kStrided;
   const bool rounded = weight.scalar_type() != at::kDouble && is_autocast_on(weight.device());
   // Scores come from the input or from its projection, whichever is less to read.
   const bool scores_from_x = is_dense && x.size(1) <= 2 * weight.size(0);
   const bool tiled =
-      is_dense && takes_tiled_product(kGatProjection, projection_obstacle(x, weight, rounded),
-                                      /*faster=*/scores_from_x && x.size(0) >= kLeastTiledRows);
+      is_dense && takes_tiled_product(kGatProjection, projection_obstacle(x, weight),
+                                      /*faster=*/scores_from_x && x.size(0) >= kLeastOwnRows);
   if (is_gpu(x.device())) {
     const Tensor features = project_linear(x, weight);
     auto [score_src, score_dst] =
@@ -239,7 +101,7 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
     if (!full_precision)
       return split_sides(project_linear(x, weight), project_scores(x, weight, attention), heads);
     const variable_list both =
-        FeaturesAndScores::apply(x, weight, folded_weight(weight, attention), tiled);
+        project_together(x, {weight, folded_weight(weight, attention)}, /*biases=*/{}, tiled);
     return split_sides(both[0], both[1], heads);
   }
   const Tensor features = project_linear(x, weight);

@@ -103,13 +103,14 @@ std::vector<Tensor> plan_with_aten(const Tensor& edge_index, int64_t num_src, in
 
 /// The degrees as [as given or with self loops][as source or target][node]. A bad index is counted
 /// at the nearest node.
-Tensor degrees_of(const Tensor& edges, const Tensor& is_not_loop, int64_t nodes) {
+Tensor degrees_of(const Tensor& edges, const Tensor& is_not_loop, int64_t nodes, int64_t num_dst) {
   const std::array<int64_t, 3> shape{2, 2, edges.size(1)};
   const auto counts = edges.options().dtype(index_type_for(edges.size(1) + kPieceEdges));
-  // With self loops, the given loops count for nothing, and each node starts from one.
+  // With self loops, the given loops count for nothing, and each target starts from one.
   const Tensor weights = at::ones({2, 1, edges.size(1)}, counts);
   weights[1][0].copy_(is_not_loop);
-  const Tensor added_loops = at::arange(2, counts).view({2, 1, 1}).expand({2, 2, nodes});
+  const Tensor added_loops = at::zeros({2, 2, nodes}, counts);
+  added_loops[1].narrow(1, 0, num_dst).fill_(1);
   return added_loops.scatter_add(2, edges.clamp(0, nodes - 1).expand(shape), weights.expand(shape));
 }
 
@@ -177,7 +178,7 @@ EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_sr
   const Tensor edges = edge_index.to(at::kLong);
   const Tensor is_not_loop = edges[Source].ne(edges[Target]);
   const Tensor pieces =
-      pieces_of(degrees_of(edges, is_not_loop, std::max({num_src, num_dst, int64_t{1}})));
+      pieces_of(degrees_of(edges, is_not_loop, std::max({num_src, num_dst, int64_t{1}}), num_dst));
   const Tensor is_hub = pieces.gt(1);
   const auto [lowest, highest] = edges.aminmax(1);
   std::vector parts{lowest, highest, is_hub.sum(2).flatten(), pieces.mul(is_hub).sum(2).flatten(),
@@ -206,6 +207,13 @@ EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_sr
           .hubs_with_self_loops = hubs_at(WithSelfLoops),
           .loops = edges.size(1) - found[NonLoops],
           .same_as_known = known.defined() && found[Changes] == 0};
+}
+
+void check_weight_shape(const char* who, const Tensor& edge_weight, const c10::SymInt& edges) {
+  const bool column = edge_weight.dim() == 2 && edge_weight.sym_size(1) == 1;
+  TORCH_CHECK((edge_weight.dim() == 1 || column) && edge_weight.sym_size(0) == edges, who,
+              ": edge_weight has shape ", edge_weight.sym_sizes(), "; expected [", edges, "] or [",
+              edges, ", 1], one value per edge");
 }
 
 Tensor true_positions(const Tensor& flags, int64_t count) {
@@ -278,6 +286,16 @@ kernels::graph::Adjacency GraphPlan::adjacency(Side side) const {
           .hub_rows = longs(HubRows),
           .hub_pieces = longs(HubPieces),
           .piece_hubs = longs(PieceHubs)};
+}
+
+kernels::graph::Plan GraphPlan::for_kernels() const {
+  return {adjacency(ByTarget), adjacency(BySource), source_positions().const_data_ptr<int64_t>(),
+          source_positions().numel()};
+}
+
+Tensor GraphPlan::in_degrees() const {
+  record_stream(get(ByTarget, Offsets));
+  return get(ByTarget, Offsets).diff();
 }
 
 TORCH_LIBRARY_FRAGMENT(hearth, m) {

@@ -2,6 +2,8 @@
 // the arrays, and says what hubs and pieces are.
 #pragma once
 
+#include <hearth/ops/graph.hpp>
+
 #include <vector>
 
 #include "graph/adjacency.hpp"
@@ -47,6 +49,9 @@ EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_sr
 std::vector<Tensor> plan_graph(const Tensor& edge_index, int64_t num_src, int64_t num_dst,
                                const std::optional<HubCounts>& hubs = {});
 
+/// Throws unless `edge_weight` is [edges] or [edges, 1].
+void check_weight_shape(const char* who, const Tensor& edge_weight, const c10::SymInt& edges);
+
 /// The positions of the `count` true values of a vector, found without a wait.
 Tensor true_positions(const Tensor& flags, int64_t count);
 
@@ -64,6 +69,8 @@ class GraphPlan {
 
   /// Checks the count, types, sizes and device, but not the contents.
   GraphPlan(const ArgumentCheck& check, at::TensorList tensors);
+  /// Plans `graph`, which must outlive this.
+  explicit GraphPlan(const Graph& graph) : tensors_(graph.plan()) {}
 
   [[nodiscard]] const Tensor& get(Side side, Array array) const {
     return tensors_[static_cast<size_t>(side) * kArrays + array];
@@ -72,6 +79,10 @@ class GraphPlan {
   [[nodiscard]] c10::SymInt rows(Side side) const { return get(side, Offsets).sym_size(0) - 1; }
   [[nodiscard]] c10::SymInt edges() const { return source_positions().sym_size(0); }
   [[nodiscard]] kernels::graph::Adjacency adjacency(Side side) const;
+  [[nodiscard]] kernels::graph::Plan for_kernels() const;
+  [[nodiscard]] at::TensorList tensors() const { return tensors_; }
+  /// [targets], int64.
+  [[nodiscard]] Tensor in_degrees() const;
 
  private:
   at::TensorList tensors_;

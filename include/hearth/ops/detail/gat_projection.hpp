@@ -1,4 +1,4 @@
-// The dense half of a GAT layer.
+// The dense half of the graph layers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,6 +14,12 @@ struct GatProjection {
 
 /// `x` times the transpose of `weight`, for dense and sparse (COO or CSR) `x`.
 HEARTH_API at::Tensor project_linear(const at::Tensor& x, const at::Tensor& weight);
+
+/// `project_linear` with each weight, plus its bias where that is defined. The caller may change
+/// each result in place.
+HEARTH_API std::vector<at::Tensor> project_all(const at::Tensor& x,
+                                               const std::vector<at::Tensor>& weights,
+                                               const std::vector<at::Tensor>& biases);
 
 /// For `x` [N, I], `weight` [H * C, I] and `attention` [1, H, C]: the dot product of each head of
 /// `project_linear(x, weight)` with its attention vector, as a rule without making that product.

@@ -1,0 +1,47 @@
+// The sum, mean or maximum over each node's neighbours, fused: no tensor of edges x channels is
+// made.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <hearth/detail/export.hpp>
+#include <hearth/ops/graph.hpp>
+
+#include <cstdint>
+
+namespace hearth {
+
+enum class Aggregation : std::uint8_t { Sum, Mean, Max };
+
+/// The factors are for sums and means. Each may be float32 beside a half-precision `x`.
+struct NeighborAggregateOptions {
+  Aggregation reduce = Aggregation::Sum;
+  at::Tensor edge_weight = {};   ///< [E] or [E, 1]
+  at::Tensor source_scale = {};  ///< [Ns]
+  at::Tensor target_scale = {};  ///< [Nd]
+};
+
+/// Over the edges e from j to i:
+///
+///     out[i] = target_scale[i] * reduce(edge_weight[e] * source_scale[j] * x[j])
+///
+/// `x` is [Ns, C], and the result [Nd, C] in the same type. A target without edges gets zeros, and
+/// no loops are added. Edges that tie for a maximum share its gradient evenly. The maximum's
+/// backward reads the result, so don't change that one in place.
+HEARTH_API at::Tensor neighbor_aggregate(const at::Tensor& x, const Graph& graph,
+                                         const NeighborAggregateOptions& options = {});
+
+struct GCNAggregateOptions {
+  at::Tensor edge_weight = {};  ///< [E] or [E, 1]
+  /// Gives each node exactly one loop. A loop that is already there keeps its weight.
+  bool add_self_loops = true;
+  double loop_weight = 1;  ///< Of an added loop, beside `edge_weight`.
+};
+
+/// `D^-1/2 A D^-1/2 x` (Kipf and Welling, 2017), where D holds the weighted in-degrees of A.
+///
+/// On a block from the sampler, D is the whole graph's, and each target's sampled edges are scaled
+/// up to stand for all of its edges. The result is then an unbiased estimate of the whole graph's.
+HEARTH_API at::Tensor gcn_aggregate(const at::Tensor& x, const Graph& graph,
+                                    const GCNAggregateOptions& options = {});
+
+}  // namespace hearth
