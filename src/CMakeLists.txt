@@ -142,6 +142,7 @@ hearth_add_library(hearth_data data
   data/graph_files.cpp
   data/market_files.cpp
   data/matrix_market.cpp
+  data/npy.cpp
   data/numbers.cpp
   data/table.cpp
   data/text_file.cpp

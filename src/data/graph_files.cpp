@@ -120,6 +120,20 @@ void read_nodes(const fs::path& file, int64_t nodes, DecimalMark mark, NodeDatas
   dataset.test = to_tensor(members[static_cast<size_t>(Split::Test)]);
 }
 
+at::Tensor read_features(const fs::path& folder) {
+  const fs::path text = folder / "features.mtx";
+  const fs::path binary = folder / "features.npy";
+  if (fs::exists(text) || !fs::exists(binary)) {
+    if (fs::exists(binary))
+      TORCH_WARN(binary.string(), " is not used, since features.mtx is there too");
+    return read_matrix_market(text);
+  }
+  at::Tensor features = map_npy(binary);
+  TORCH_CHECK(features.dim() == 2, binary.string(), ": the array has shape ", features.sizes(),
+              "; expected [nodes, features]");
+  return features;
+}
+
 }  // namespace
 
 EdgeList read_edge_list(const fs::path& file, const EdgeListOptions& options) {
@@ -173,7 +187,7 @@ NodeDataset read_node_dataset(const fs::path& folder, DecimalMark decimal_mark) 
   TORCH_CHECK(fs::is_directory(folder), folder.string(),
               ": not a folder; expected one with edges.csv, nodes.csv and features.mtx");
   NodeDataset dataset;
-  dataset.features = read_matrix_market(folder / "features.mtx");
+  dataset.features = read_features(folder);
   const int64_t nodes = dataset.features.size(0);
   read_nodes(find_table(folder, "nodes"), nodes, decimal_mark, dataset);
   const EdgeList edges = read_edge_list(find_table(folder, "edges"),

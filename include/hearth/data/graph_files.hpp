@@ -1,4 +1,4 @@
-// Readers for edge lists, Matrix Market files and node-classification folders.
+// Readers for edge lists, Matrix Market and NumPy files, and node-classification folders.
 //
 // They take UTF-8 and UTF-16 with any line ending. A bad file throws c10::Error with one line that
 // names the file, the place and the cause. docs/data.md has the formats and their limits.
@@ -37,11 +37,16 @@ HEARTH_API EdgeList read_edge_list(const std::filesystem::path& file,
 HEARTH_API at::Tensor read_matrix_market(const std::filesystem::path& file,
                                          at::ScalarType dtype = at::kFloat);
 
+/// Maps a NumPy `.npy` file into memory, so it may be larger than that. Rows are read when they are
+/// used, and the system drops them again as it needs to. Writes to the tensor never reach the file.
+/// The file must not shrink or be rewritten in place while the tensor lives.
+HEARTH_API at::Tensor map_npy(const std::filesystem::path& file);
+
 /// A graph for node classification.
 struct NodeDataset {
   at::Tensor edge_index;   ///< [2, E] int64
   at::Tensor edge_weight;  ///< [E] float32, or undefined
-  at::Tensor features;     ///< [N, F] float32, sparse or dense as the file is
+  at::Tensor features;     ///< [N, F]: float32 from a .mtx, sparse or dense, or a mapped .npy
   at::Tensor labels;       ///< [N] int64; -1 where a node has none
   at::Tensor train;        ///< The indices of each split's nodes, ascending.
   at::Tensor validation;
@@ -60,7 +65,8 @@ struct NodeDataset {
   }
 };
 
-/// Reads a folder that holds edges.csv (or .tsv or .txt), nodes.csv and features.mtx.
+/// Reads a folder that holds edges.csv (or .tsv or .txt), nodes.csv, and features.mtx or
+/// features.npy.
 HEARTH_API NodeDataset read_node_dataset(const std::filesystem::path& folder,
                                          DecimalMark decimal_mark = DecimalMark::Auto);
 
