@@ -1,15 +1,12 @@
 #pragma once
 
-#include <hearth/nn/detail/gat_edges.hpp>
+#include <hearth/nn/detail/graph_layer.hpp>
 #include <hearth/nn/gat_options.hpp>
 #include <hearth/ops/checkpoint.hpp>
-#include <hearth/ops/detail/gat_projection.hpp>
 #include <hearth/ops/gat.hpp>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/pimpl.h>
-
-#include <cmath>
 
 namespace hearth::nn {
 
@@ -40,7 +37,7 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
     return forward(x, edges, /*edge_attr=*/{}, edge_weight);
   }
 
-  /// As `forward`, with the attention weights and the edges that they belong to.
+  /// As `forward`, with the attention weights, after dropout, and the edges that they belong to.
   GATOutput forward_with_attention(const NodeFeatures& x, const Edges& edges,
                                    const at::Tensor& edge_attr = {},
                                    const at::Tensor& edge_weight = {}) {
@@ -48,12 +45,11 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
   }
 
   void reset() override {
-    check_options();
+    hearth::detail::check_attention_options(kName, options);
     const int64_t width = options.heads() * options.out_channels();
     const int64_t out_width = options.concat() ? width : options.out_channels();
     const auto projection = [&](const char* name, int64_t in, int64_t out) {
-      return register_module(name,
-                             torch::nn::Linear(torch::nn::LinearOptions(in, out).bias(false)));
+      return register_module(name, hearth::detail::make_linear(in, out, /*bias=*/false));
     };
     const auto attention = [&](const char* name) {
       return register_parameter(name, torch::empty({1, options.heads(), options.out_channels()}));
@@ -82,9 +78,7 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
       if (parameter.dim() == 1) {
         parameter.zero_();
       } else {
-        const double bound =
-            std::sqrt(6.0 / static_cast<double>(parameter.size(-2) + parameter.size(-1)));
-        parameter.uniform_(-bound, bound);
+        hearth::detail::glorot_uniform(parameter);
       }
     }
   }
@@ -106,53 +100,34 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
   at::Tensor bias;
 
  private:
-  [[nodiscard]] int64_t dst_channels() const {
-    return options.in_channels_dst().value_or(options.in_channels());
-  }
+  static constexpr const char* kName = "GATConv";
 
-  void check_options() const {
-    const auto positive = [](const char* name, int64_t value) {
-      TORCH_CHECK(value > 0, "GATConv: ", name, " is ", value, "; expected at least 1");
-    };
-    positive("in_channels", options.in_channels());
-    positive("in_channels_dst", dst_channels());
-    positive("out_channels", options.out_channels());
-    positive("heads", options.heads());
-    positive("edge_dim", options.edge_dim().value_or(1));
-    TORCH_CHECK(options.dropout() >= 0 && options.dropout() <= 1, "GATConv: dropout is ",
-                options.dropout(), "; expected a value from 0 to 1");
-  }
-
-  static void check_features(const char* name, const at::Tensor& x, int64_t nodes,
-                             int64_t channels) {
-    TORCH_CHECK(x.dim() == 2 && x.size(0) == nodes && x.size(1) == channels, "GATConv: the ", name,
-                " features have shape ", x.sizes(), "; expected [", nodes, ", ", channels,
-                "], the graph's nodes by the layer's input channels");
-  }
+  [[nodiscard]] int64_t dst_channels() const { return hearth::detail::dst_channels(options); }
 
   GATOutput run(const NodeFeatures& x, const Edges& edges, const at::Tensor& edge_attr,
                 const at::Tensor& edge_weight, bool with_attention) {
-    TORCH_CHECK(x.src.defined() && x.src.dim() == 2,
-                "GATConv: x must be a tensor of shape [nodes, channels]");
     auto [out, edge_index, attention] =
-        checkpointed(&GATConvImpl::attend, x.src, x.bipartite ? x.dst : x.src, x.bipartite,
-                     graphs_.resolve(edges, x), edge_attr, edge_weight, with_attention);
+        checkpointed(&GATConvImpl::attend, x.src, x.dst, x.bipartite,
+                     graphs_.resolve(kName, edges, x), edge_attr, edge_weight, with_attention);
     return {std::move(out), std::move(edge_index), std::move(attention)};
   }
 
-  std::tuple<at::Tensor, at::Tensor, at::Tensor> attend(const at::Tensor& x_src, at::Tensor x_dst,
-                                                        bool bipartite, const Graph& graph,
-                                                        const at::Tensor& edge_attr,
-                                                        const at::Tensor& edge_weight,
-                                                        bool with_attention) {
-    if (!x_dst.defined()) x_dst = att_dst.new_zeros({graph.num_dst(), dst_channels()});
-    check_features("source", x_src, graph.num_src(), options.in_channels());
-    check_features("target", x_dst, graph.num_dst(), dst_channels());
-    const auto prepared = hearth::detail::prepare_edges(graph, edge_attr, edge_weight, options,
-                                                        options.add_self_loops() && !bipartite);
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> attend(
+      const at::Tensor& x_src, const at::Tensor& given_dst, bool is_pair, const Graph& graph,
+      const at::Tensor& edge_attr, const at::Tensor& edge_weight, bool with_attention) {
+    const hearth::detail::Sides sides(kName, x_src, given_dst, is_pair, graph, options, att_dst);
+    const at::Tensor& x_dst = sides.dst;
+    hearth::detail::PreparedEdges prepared{
+        graph,
+        hearth::detail::checked_edge_attr(
+            kName, edge_attr, graph, options.edge_dim(),
+            ", or pass weights to forward_weighted, or as edge_weight, the next argument"),
+        hearth::detail::checked_edge_weight(kName, edge_weight, graph)};
+    if (options.add_self_loops() && sides.takes_loops(kName))
+      prepared = hearth::detail::with_self_loops(prepared, options.fill_value());
 
     const int64_t heads = options.heads();
-    const bool shared = lin && !bipartite;
+    const bool shared = lin && sides.are_one;
     auto [features, score_src, score_dst] = hearth::detail::gat_project(
         x_src, (lin ? lin : lin_src)->weight, att_src, shared ? att_dst : at::Tensor());
     const at::Tensor messages = features.view({graph.num_src(), heads, options.out_channels()});
@@ -174,9 +149,9 @@ class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointa
     } else {
       out = gat_aggregate(messages, score_src, score_dst, prepared.graph, aggregate);
     }
-    out = options.concat() ? out.flatten(1) : out.mean(1);
     out = hearth::detail::gat_finish(
-        out, res ? hearth::detail::project_linear(x_dst, res->weight) : at::Tensor(), bias);
+        hearth::detail::join_heads(out, options.concat()),
+        res ? hearth::detail::project_linear(x_dst, res->weight) : at::Tensor(), bias);
     return {out, prepared.graph.edge_index(), attention};
   }
 

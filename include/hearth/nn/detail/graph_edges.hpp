@@ -1,11 +1,12 @@
-// How GATConv turns what it is given into a planned graph with loops, and their edge data.
+// How a graph layer turns what it is given into a planned graph with loops, and their edge data.
 #pragma once
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <hearth/nn/gat_options.hpp>
+#include <hearth/nn/graph_inputs.hpp>
 
 #include <mutex>
+#include <optional>
 
 namespace hearth::detail {
 
@@ -19,7 +20,9 @@ class GraphCache {
   GraphCache& operator=(const GraphCache& /*other*/) { return *this; }
   ~GraphCache() = default;
 
-  Graph resolve(const nn::Edges& edges, const nn::NodeFeatures& x) {
+  Graph resolve(const char* layer, const nn::Edges& edges, const nn::NodeFeatures& x) {
+    TORCH_CHECK(x.src.defined() && x.src.dim() == 2, layer,
+                ": x must be a tensor of shape [nodes, channels]");
     if (const auto* graph = std::get_if<Graph>(&edges)) return *graph;
     const auto& index = std::get<at::Tensor>(edges);
     const int64_t sources = x.src.size(0);
@@ -53,7 +56,7 @@ class GraphCache {
 
 /// The features of each node's loop, from `attr` of the edges that lead to `targets`.
 inline at::Tensor loop_features(const at::Tensor& attr, const at::Tensor& targets, int64_t nodes,
-                                const nn::GATConvOptions::FillValue& fill) {
+                                const nn::LoopFillValue& fill) {
   const std::array shape{nodes, attr.size(1)};
   if (const auto* constant = std::get_if<double>(&fill)) return attr.new_full(shape, *constant);
   if (const auto* tensor = std::get_if<at::Tensor>(&fill)) return tensor->to(attr).expand(shape);
@@ -70,36 +73,43 @@ struct PreparedEdges {
   at::Tensor weight;  ///< [E], or undefined
 };
 
-inline PreparedEdges prepare_edges(const Graph& graph, at::Tensor attr, at::Tensor weight,
-                                   const nn::GATConvOptions& options, bool add_loops) {
-  const int64_t edges = graph.num_edges();
-  if (attr.defined()) {
-    const int64_t width = options.edge_dim().value_or(0);
-    TORCH_CHECK(
-        width > 0,
-        "GATConv: edge_attr was given, but the layer was built without edge_dim; set that "
-        "option, or pass weights to forward_weighted, or as edge_weight, the next argument");
-    if (attr.dim() == 1 && width == 1) attr = attr.unsqueeze(1);
-    TORCH_CHECK(attr.sizes() == at::IntArrayRef({edges, width}), "GATConv: edge_attr has shape ",
-                attr.sizes(), "; expected [", edges, ", ", width, "], edges by edge_dim");
-    TORCH_CHECK(attr.is_floating_point(), "GATConv: edge_attr has type ", attr.scalar_type(),
-                "; expected a floating-point type");
-  }
-  if (weight.defined()) {
-    TORCH_CHECK(
-        weight.sizes() == at::IntArrayRef({edges}) || weight.sizes() == at::IntArrayRef({edges, 1}),
-        "GATConv: edge_weight has shape ", weight.sizes(), "; expected [", edges, "] or [", edges,
-        ", 1], one value per edge");
-    weight = weight.flatten();
-  }
-  if (!add_loops || graph.is_bipartite()) return {graph, attr, weight};
+/// `attr` as [E, edge_dim], or undefined. `advice` ends the error for a layer without `edge_dim`.
+inline at::Tensor checked_edge_attr(const char* layer, at::Tensor attr, const Graph& graph,
+                                    std::optional<int64_t> edge_dim, const char* advice = "") {
+  if (!attr.defined()) return attr;
+  TORCH_CHECK(edge_dim, layer,
+              ": edge_attr was given, but the layer was built without edge_dim; set that option",
+              advice);
+  if (attr.dim() == 1 && *edge_dim == 1) attr = attr.unsqueeze(1);
+  TORCH_CHECK(attr.sizes() == at::IntArrayRef({graph.num_edges(), *edge_dim}), layer,
+              ": edge_attr has shape ", attr.sizes(), "; expected [", graph.num_edges(), ", ",
+              *edge_dim, "], edges by edge_dim");
+  TORCH_CHECK(attr.is_floating_point(), layer, ": edge_attr has type ", attr.scalar_type(),
+              "; expected a floating-point type");
+  return attr;
+}
 
+/// `weight` as [E], or undefined.
+inline at::Tensor checked_edge_weight(const char* layer, const at::Tensor& weight,
+                                      const Graph& graph) {
+  if (!weight.defined()) return weight;
+  const int64_t edges = graph.num_edges();
+  TORCH_CHECK(
+      weight.sizes() == at::IntArrayRef({edges}) || weight.sizes() == at::IntArrayRef({edges, 1}),
+      layer, ": edge_weight has shape ", weight.sizes(), "; expected [", edges, "] or [", edges,
+      ", 1], one value per edge");
+  return weight.flatten();
+}
+
+/// Replaces the loops with one for each target, whose features come from `fill` and which weighs 1.
+inline PreparedEdges with_self_loops(PreparedEdges edges, const nn::LoopFillValue& fill) {
+  auto& [graph, attr, weight] = edges;
   const Graph looped = graph.with_self_loops();
   const int64_t nodes = graph.num_dst();
   if (attr.defined()) {
     attr = graph.without_loop_rows(attr);
     const at::Tensor targets = looped.edge_index()[1].narrow(0, 0, attr.size(0));
-    attr = at::cat({attr, loop_features(attr, targets, nodes, options.fill_value())});
+    attr = at::cat({attr, loop_features(attr, targets, nodes, fill)});
   }
   if (weight.defined())
     weight = at::constant_pad_nd(graph.without_loop_rows(weight), {0, nodes}, 1);
