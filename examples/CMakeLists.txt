@@ -10,7 +10,7 @@ if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(common)
 endif()
 
-foreach(trainer finetune_lm train_gat train_lm train_stock_gnn)
+foreach(trainer finetune_lm train_gat train_gnn train_lm train_stock_gnn)
   add_executable(${trainer} ${trainer}.cpp)
   target_link_libraries(${trainer} PRIVATE hearth_program)
   install(TARGETS ${trainer})

@@ -10,7 +10,8 @@
 #include "common/hardware_flags.hpp"
 #include "common/program.hpp"
 #include "common/progress.hpp"
-#include "generated_graph.hpp"
+#include "gnn/features.hpp"
+#include "gnn/load_graph.hpp"
 
 namespace {
 
@@ -35,33 +36,6 @@ struct Arguments {
   bool json = false;
 };
 
-/// A sparse tensor like `x`, with other values.
-at::Tensor with_values(const at::Tensor& x, const at::Tensor& values) {
-  return at::_sparse_coo_tensor_unsafe(x.indices(), values, x.sizes(), x.options(),
-                                       /*is_coalesced=*/true);
-}
-
-/// Scales each row's absolute values to a sum of 1.
-at::Tensor normalize_rows(const at::Tensor& x) {
-  if (!x.is_sparse()) return x / x.abs().sum(1, /*keepdim=*/true).clamp_min(1e-12);
-  const at::Tensor rows = x.indices()[0];
-  const at::Tensor sums = at::zeros(x.size(0)).index_add_(0, rows, x.values().abs());
-  return with_values(x, x.values() / sums.clamp_min(1e-12).index_select(0, rows));
-}
-
-/// On the CPU, at::dropout spends most of an epoch drawing one random number for each element. This
-/// draws 16 bits for each, which rounds `p` to 1 / 65,536.
-at::Tensor dropout(const at::Tensor& x, double p) {
-  if (!x.is_cpu() || p < 0.001 || p > 0.999) return at::dropout(x, p, /*train=*/true);
-  const at::Tensor bits =
-      at::empty((x.numel() + 3) / 4, at::kLong).random_(INT64_MIN, std::optional<int64_t>());
-  const at::Tensor draws = bits.view(at::kShort).narrow(0, 0, x.numel()).view(x.sizes());
-  // Clamping is vectorised, where a comparison and `where` would branch on every element.
-  const int64_t last_dropped = std::lround(p * 65536) - 32769;
-  const at::Tensor kept = draws.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped);
-  return x * kept.to(x.scalar_type()).mul_(1 / (1 - p));
-}
-
 class NetworkImpl : public torch::nn::Module {
  public:
   NetworkImpl(const NodeDataset& data, const Arguments& a)
@@ -84,8 +58,7 @@ class NetworkImpl : public torch::nn::Module {
 
  private:
   [[nodiscard]] at::Tensor drop(const at::Tensor& x) const {
-    if (!is_training() || dropout_ == 0) return x;
-    return x.is_sparse() ? with_values(x, dropout(x.values(), dropout_)) : dropout(x, dropout_);
+    return example::dropout(x, is_training() ? dropout_ : 0);
   }
 
   double dropout_;
@@ -104,17 +77,10 @@ double accuracy_on(const at::Tensor& nodes, const at::Tensor& logits, const Node
 }
 
 NodeDataset load(const Arguments& a) {
-  if (!a.data) std::cerr << "No --data was given, so this trains on a generated graph.\n";
-  NodeDataset data = a.data ? hearth::data::read_node_dataset(*a.data, a.decimal_mark)
-                            : example::generated_graph();
-  for (const auto& [name, nodes] :
-       {std::pair{"train", data.train}, {"val", data.validation}, {"test", data.test}}) {
-    TORCH_CHECK(nodes.numel() > 0, a.data.value_or(""), ": no node is in the ", name, " split");
-  }
-  if (!a.raw_features) data.features = normalize_rows(data.features);
+  NodeDataset data = example::load_graph(a.data, a.decimal_mark, std::cerr);
+  data.features = data.features.to(at::kFloat);
+  if (!a.raw_features) data.features = example::normalize_rows(data.features);
   if (a.dense) data.features = data.features.to_dense();
-  std::cerr << data.num_nodes() << " nodes, " << data.edge_index.size(1) << " edges, "
-            << data.features.size(1) << " features, " << data.num_classes << " classes\n";
   return data;
 }
 
