@@ -8,7 +8,7 @@ from torch_geometric.nn import GATConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from benchmarks.harness import Setup, Table, Work, check_same, speedup, with_gradients
-from benchmarks.library import bridge, gat_conv_like, ops
+from benchmarks.library import bridge, layer_like, ops
 
 IN_CHANNELS = 128
 
@@ -92,7 +92,7 @@ def layer(setup: Setup, graph: Graph, heads: int, channels: int, table: Table) -
     x = leaf(setup, graph.nodes, IN_CHANNELS)
     grad = torch.randn(graph.nodes, heads * channels, device=setup.device)
     peer = GATConv(IN_CHANNELS, channels, heads, add_self_loops=False).to(setup.device)
-    ours = gat_conv_like(peer)
+    ours = layer_like(peer)
     planned = bridge.Graph(graph.edge_index, graph.nodes)
     parameters = [ours.parameters()[name] for name, _ in peer.named_parameters()]
     hearth = with_gradients(lambda: ours.forward(x, planned), [x, *parameters], grad)

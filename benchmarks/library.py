@@ -18,6 +18,12 @@ ops: Any = torch.ops.hearth
 bridge: Any = torch.classes.hearth_bridge
 
 LOOP_FILLS = ("mean", "add", "min", "max", "mul")
+REDUCTIONS = ("sum", "mean", "max")
+LAYER_OPTIONS = (
+    *("add_self_loops", "beta", "concat", "dropout", "edge_dim", "fill_value", "heads", "improved"),
+    *("negative_slope", "normalize", "out_channels", "project", "residual", "root_weight"),
+    "share_weights",
+)
 
 
 @contextmanager
@@ -44,21 +50,16 @@ def copy_weights(module: Any, peer: torch.nn.Module) -> Any:
     return module
 
 
-def gat_conv_like(peer: Any, add_self_loops: bool | None = None) -> Any:
-    """Hearth's GATConv with the options and weights of PyG's."""
+def layer_like(peer: Any, **changed: object) -> Any:
+    """Hearth's graph layer with the options and weights of PyG's."""
+    settings = {name: getattr(peer, name) for name in LAYER_OPTIONS if hasattr(peer, name)}
     channels = peer.in_channels
-    fill = peer.fill_value
-    module = bridge.GATConv(
-        [channels] if isinstance(channels, int) else list(channels),
-        peer.out_channels,
-        peer.heads,
-        peer.concat,
-        peer.negative_slope,
-        peer.dropout,
-        peer.add_self_loops if add_self_loops is None else add_self_loops,
-        peer.edge_dim,
-        LOOP_FILLS.index(fill) if isinstance(fill, str) else fill,
-        peer.bias is not None,
-        peer.residual,
+    settings["in_channels"] = [channels] if isinstance(channels, int) else list(channels)
+    settings["bias"] = any(
+        name.endswith("bias") for name, _ in peer.named_parameters() if name != "lin.bias"
     )
-    return copy_weights(module, peer)
+    settings["aggr"] = REDUCTIONS.index(peer.aggr.replace("add", "sum"))
+    settings["dropout"] = float(settings.get("dropout", 0))
+    if isinstance(fill := settings.get("fill_value"), str):
+        settings["fill_value"] = LOOP_FILLS.index(fill)
+    return copy_weights(getattr(bridge, type(peer).__name__)(settings | changed), peer)

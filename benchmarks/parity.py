@@ -28,14 +28,58 @@ def values(case: Case, device: torch.device, *shape: int, scale: float = 1) -> T
     return torch.stack([made, made], -1)[..., 0] if int(case["strided"]) else made
 
 
+def random_plan(case: Case, device: torch.device) -> list[Tensor]:
+    sources, targets, edges = (int(case[name]) for name in ("sources", "targets", "edges"))
+    index = torch.stack([torch.randint(max(n, 1), (edges,)) for n in (sources, targets)])
+    if int(case["hubs"]):
+        index[0, ::3], index[1, 1::3] = 1, 2
+    return list(ops.graph_plan(index.to(device), sources, targets))
+
+
+def aggregate_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    plan, make = random_plan(case, device), partial(values, case, device)
+    x = make(int(case["sources"]), int(case["channels"]))
+    inputs = [x.round() if int(case["ties"]) else x]
+    scales = []
+    if int(case["factors"]):
+        inputs.append(make(int(case["edges"])))
+        # Halves, which are the same in every type.
+        scales = [(make(int(case[side])) * 2).round() / 2 for side in ("sources", "targets")]
+
+    def op(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        factors = [*weights, *(scale.to(x.dtype) for scale in scales)]
+        return [ops.neighbor_aggregate(x, plan, case["reduce"], *factors)]
+
+    return op, inputs
+
+
+def graph_attention_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
+    sources, targets, edges, heads, channels, edge_dim = (
+        int(case[name]) for name in ("sources", "targets", "edges", "heads", "channels", "edge_dim")
+    )
+    plan, make = random_plan(case, device), partial(values, case, device)
+    options = {"dropout_p": float(case["dropout"]), "with_attention": bool(int(case["attention"]))}
+    keys, queries = make(sources, heads, channels), make(targets, heads, channels)
+    if int(case["additive"]):
+        inputs = [keys, queries, make(heads, channels, scale=channels**-0.5)]
+        aggregate = partial(ops.gatv2_aggregate, negative_slope=float(case["slope"]))
+    else:
+        inputs = [queries, keys, make(sources, heads, channels)]
+        aggregate = ops.transformer_aggregate
+    if edge_dim:
+        inputs += [make(edges, edge_dim), make(heads * channels, edge_dim, scale=edge_dim**-0.5)]
+
+    def op(*t: Tensor) -> Sequence[Tensor]:
+        return [out for out in aggregate(*t[:3], plan, *t[3:], **options) if out is not None]
+
+    return op, inputs
+
+
 def gat_case(case: Case, device: torch.device) -> tuple[Op, list[Tensor]]:
     sources, targets, edges, heads, channels = (
         int(case[name]) for name in ("sources", "targets", "edges", "heads", "channels")
     )
-    index = torch.stack([torch.randint(max(n, 1), (edges,)) for n in (sources, targets)])
-    if int(case["hubs"]):
-        index[0, ::3], index[1, 1::3] = 1, 2
-    plan = ops.graph_plan(index.to(device), sources, targets)
+    plan = random_plan(case, device)
     make = partial(values, case, device)
     inputs = [make(sources, heads, channels)]
     inputs += [make(n, heads, scale=float(case["score_scale"])) for n in (sources, targets)]
@@ -122,6 +166,8 @@ def cross_entropy_case(case: Case, device: torch.device) -> tuple[Op, list[Tenso
 
 TABLES = {
     "gat": gat_case,
+    "aggregate": aggregate_case,
+    "graph_attention": graph_attention_case,
     "attention": attention_case,
     "ffn": ffn_case,
     "rotary": rotary_case,

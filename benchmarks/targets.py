@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks.attention import Problem, in_window
 from benchmarks.harness import Setup, Table, check_same, with_gradients
-from benchmarks.library import bridge, forced_path, gat_conv_like, ops
+from benchmarks.library import bridge, forced_path, layer_like, ops
 from benchmarks.transformer import plain_ffn
 
 DTYPE = torch.bfloat16
@@ -79,7 +79,7 @@ def gat_layer(setup: Setup) -> Iterator[Race]:
         x = gat.leaf(setup, graph.nodes, gat.IN_CHANNELS)
         grad = torch.randn(graph.nodes, heads * channels, device=setup.device)
         peer = GATConv(gat.IN_CHANNELS, channels, heads, add_self_loops=False).to(setup.device)
-        layer = gat_conv_like(peer)
+        layer = layer_like(peer)
         ours = partial(layer.forward, x, bridge.Graph(graph.edge_index, graph.nodes))
         theirs = partial(compiled(setup, peer), x, graph.edge_index)
         yield (

@@ -1,5 +1,7 @@
 find_package(OpenMP COMPONENTS CXX)
-add_library(hearth_bridge MODULE parity/bridge.cpp)
+add_library(hearth_bridge MODULE parity/bridge.cpp parity/gather_floor.cpp)
+# Only the floor's own loop needs optimising, and the layers' headers are slow to optimise.
+set_source_files_properties(parity/bridge.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(hearth_bridge PRIVATE hearth::ops $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 if(HEARTH_OPS_ONLY)
@@ -39,6 +41,7 @@ hearth_add_test_objects(hearth_op_tests
   ops/cross_entropy_test.cpp
   ops/ffn_test.cpp
   ops/gat_test.cpp
+  ops/graph_ops_test.cpp
   ops/linear_test.cpp
   ops/rotary_test.cpp)
 hearth_add_test_objects(hearth_other_tests
@@ -49,6 +52,7 @@ hearth_add_test_objects(hearth_other_tests
   data/bar_table_test.cpp
   data/dbn_test.cpp
   data/graph_files_test.cpp
+  data/npy_test.cpp
   device/probe_test.cpp
   device/settings_test.cpp
   distributed/data_parallel_test.cpp
@@ -62,6 +66,7 @@ hearth_add_test_objects(hearth_other_tests
   nn/gat_conv_test.cpp
   nn/kv_cache_test.cpp
   nn/lora_test.cpp
+  nn/mini_batch_test.cpp
   nn/rms_norm_test.cpp
   nn/sparse_attention_test.cpp
   nn/transformer_test.cpp
@@ -156,7 +161,7 @@ endforeach()
 
 # The ops' suites have a test for each route, and starting LibTorch takes longer than most of those.
 # So each of these suites shares a process.
-set(op_suites Attention AttentionExtremes AttentionRange CrossEntropy Ffn Gat GatedActivation Rotary)
+set(op_suites Attention AttentionExtremes AttentionRange CrossEntropy Ffn Gat GatedActivation GraphOps Rotary)
 foreach(suite IN LISTS op_suites)
   add_test(NAME ${suite}.OnEveryRoute COMMAND hearth_tests --gtest_filter=${suite}.*
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")

@@ -1,7 +1,9 @@
 // The recorder on made-up kernels, and then on the ops. `./dev gpu-cost` reads what the latter
 // record as properties of their tests.
+#include <hearth/ops/aggregate.hpp>
 #include <hearth/ops/attention.hpp>
 #include <hearth/ops/gat.hpp>
+#include <hearth/ops/graph_attention.hpp>
 #include <hearth/ops/norm.hpp>
 #include <hearth/ops/path.hpp>
 #include <torch/autograd.h>
@@ -231,12 +233,40 @@ TEST_P(OpTraffic, Norm) {
   });
 }
 
-TEST_P(OpTraffic, Gat) {
-  constexpr int64_t kNodes = 64;
+constexpr int64_t kNodes = 64;
+
+Graph regular_graph() {
   constexpr int64_t kDegree = 16;
   const Tensor edges = at::arange(kNodes * kDegree, at::kLong);
   const Tensor targets = edges.floor_divide(kDegree);
-  const Graph graph(at::stack({(targets + edges % kDegree * 3) % kNodes, targets}), kNodes);
+  return {at::stack({(targets + edges % kDegree * 3) % kNodes, targets}), kNodes};
+}
+
+TEST_P(OpTraffic, OtherGraphLayers) {
+  const Graph graph = regular_graph();
+  const Tensor x = input({kNodes, 4, 32}, at::kFloat);
+  const Tensor query = input(x.sizes(), at::kFloat);
+  const Tensor value = input(x.sizes(), at::kFloat);
+  const Tensor rows = input({kNodes, 128}, at::kFloat);
+  const auto both_ways = [](const std::string& name, const Tensor& source,
+                            const std::function<Tensor()>& op) {
+    Tensor out = op();
+    record(name + " forward",
+           [&]() -> std::vector<Operand> { return {{"out", Access::Store, out = op()}}; });
+    record(name + " backward", [&]() -> std::vector<Operand> {
+      return {{"grad_x", Access::Store, gradients(out, {source}, at::ones_like(out))[0]}};
+    });
+  };
+  both_ways("gatv2", x, [&] { return gatv2_aggregate(x, query, value[0], graph).out; });
+  both_ways("transformer", x, [&] { return transformer_aggregate(query, x, value, graph).out; });
+  both_ways("mean", rows,
+            [&] { return neighbor_aggregate(rows, graph, {.reduce = Aggregation::Mean}); });
+  both_ways("max", rows,
+            [&] { return neighbor_aggregate(rows, graph, {.reduce = Aggregation::Max}); });
+}
+
+TEST_P(OpTraffic, Gat) {
+  const Graph graph = regular_graph();
   const std::vector in{input({kNodes, 4, 32}, at::kFloat), input({kNodes, 4}, at::kFloat),
                        input({kNodes, 4}, at::kFloat)};
   Tensor out = gat_aggregate(in[0], in[1], in[2], graph);

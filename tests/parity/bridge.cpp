@@ -1,12 +1,14 @@
 // Lets Python drive Hearth's C++ modules, so that parity tests and benchmarks can put them in one
 // process with their peers. It is not installed.
-#include <ATen/Parallel.h>
 #include <hearth/nn/gat_conv.hpp>
+#include <hearth/nn/gatv2_conv.hpp>
+#include <hearth/nn/gcn_conv.hpp>
+#include <hearth/nn/sage_conv.hpp>
 #include <hearth/nn/transformer_block.hpp>
+#include <hearth/nn/transformer_conv.hpp>
+#include <hearth/ops/sampling.hpp>
 #include <torch/custom_class.h>
 #include <torch/library.h>
-
-#include <bit>
 
 namespace {
 
@@ -42,40 +44,126 @@ auto bridge(torch::Library& library, const char* name) {
 
 struct BridgedGraph : torch::CustomClassHolder {
   BridgedGraph(const Tensor& edge_index, int64_t nodes) : graph(edge_index, nodes) {}
+  explicit BridgedGraph(hearth::Graph held) : graph(std::move(held)) {}
   hearth::Graph graph;
 };
+using GraphPointer = c10::intrusive_ptr<BridgedGraph>;
 
-void bridge_gat(torch::Library& library) {
-  using hearth::nn::GATConv;
-  using hearth::nn::LoopFill;
-  using Self = c10::intrusive_ptr<Bridged<GATConv>>;
-  library.class_<BridgedGraph>("Graph").def(torch::init<Tensor, int64_t>());
-  bridge<GATConv>(library, "GATConv")
-      .def(torch::init([](const std::vector<int64_t>& in, int64_t out, int64_t heads, bool concat,
-                          double slope, double dropout, bool loops, std::optional<int64_t> edge_dim,
-                          const c10::IValue& fill, bool bias, bool residual) {
-        auto options = hearth::nn::GATConvOptions(in.at(0), out).heads(heads).concat(concat);
-        options.negative_slope(slope).dropout(dropout).add_self_loops(loops).edge_dim(edge_dim);
-        options.bias(bias).residual(residual);
-        if (in.size() == 2) options.in_channels_dst(in[1]);
-        if (fill.isDouble()) options.fill_value(fill.toDouble());
-        if (fill.isTensor()) options.fill_value(fill.toTensor());
-        if (fill.isInt()) options.fill_value(static_cast<LoopFill>(fill.toInt()));
-        return c10::make_intrusive<Bridged<GATConv>>(GATConv(options));
+void bridge_graph(torch::Library& library) {
+  library.class_<BridgedGraph>("Graph")
+      .def(torch::init<Tensor, int64_t>())
+      .def("edge_index", [](const GraphPointer& self) { return self->graph.edge_index(); })
+      .def("num_dst", [](const GraphPointer& self) { return self->graph.num_dst(); })
+      .def("gcn_aggregate", [](const GraphPointer& self,
+                               const Tensor& x) { return hearth::gcn_aggregate(x, self->graph); })
+      .def("sample", [](const GraphPointer& self, const Tensor& seed_nodes,
+                        std::vector<int64_t> fanout, bool loops, int64_t seed) {
+        const hearth::SampledBatch batch = hearth::sample_neighbors(
+            self->graph, seed_nodes, {.fanout = std::move(fanout), .plan_self_loops = loops}, seed);
+        c10::List<GraphPointer> blocks;
+        for (const hearth::Graph& block : batch.blocks)
+          blocks.push_back(c10::make_intrusive<BridgedGraph>(block));
+        return std::tuple(blocks, batch.nodes);
+      });
+  library.def("block", [](const Tensor& edge_index, int64_t num_src, int64_t num_dst) {
+    return c10::make_intrusive<BridgedGraph>(hearth::Graph::block(edge_index, num_src, num_dst));
+  });
+}
+
+/// A layer's options by PyG's names.
+class Settings {
+ public:
+  using Values = c10::Dict<std::string, c10::IValue>;
+
+  explicit Settings(Values values) : values_(std::move(values)) {}
+
+  template <class Options>
+  [[nodiscard]] Options as() const {
+    const auto in = values_.at("in_channels").toIntVector();
+    Options options(in.at(0), values_.at("out_channels").toInt());
+    if constexpr (requires { options.in_channels_dst(); }) {
+      if (in.size() == 2) options.in_channels_dst(in[1]);
+    }
+#define HEARTH_READ(name) \
+  if constexpr (requires { options.name(); }) read(values_.at(#name), options.name());
+    // clang-format off
+    HEARTH_READ(add_self_loops) HEARTH_READ(aggr) HEARTH_READ(beta) HEARTH_READ(bias)
+    HEARTH_READ(concat) HEARTH_READ(dropout) HEARTH_READ(edge_dim) HEARTH_READ(fill_value)
+    HEARTH_READ(heads) HEARTH_READ(improved) HEARTH_READ(negative_slope) HEARTH_READ(normalize)
+    HEARTH_READ(project) HEARTH_READ(residual) HEARTH_READ(root_weight) HEARTH_READ(share_weights)
+    // clang-format on
+#undef HEARTH_READ
+                    return options;
+  }
+
+ private:
+  template <class T>
+  static void read(const c10::IValue& from, T& to) {
+    to = from.to<T>();
+  }
+  static void read(const c10::IValue& from, hearth::Aggregation& to) {
+    to = static_cast<hearth::Aggregation>(from.toInt());
+  }
+  static void read(const c10::IValue& from, hearth::nn::LoopFillValue& to) {
+    if (from.isDouble()) to = from.toDouble();
+    if (from.isTensor()) to = from.toTensor();
+    if (from.isInt()) to = static_cast<hearth::nn::LoopFill>(from.toInt());
+  }
+
+  Values values_;
+};
+
+hearth::nn::NodeFeatures features_of(const std::vector<Tensor>& x) {
+  using hearth::nn::NodeFeatures;
+  return x.size() == 2 ? NodeFeatures(std::pair(x[0], x[1])) : NodeFeatures(x.at(0));
+}
+
+hearth::nn::Edges edges_of(const c10::IValue& edges) {
+  if (edges.isTensor()) return edges.toTensor();
+  return edges.toCustomClass<BridgedGraph>()->graph;
+}
+
+/// Its `call` takes one or two tensors of features, a graph or an edge index, and the edges'
+/// tensors.
+template <class Layer, class Options>
+void bridge_layer(torch::Library& library, const char* name) {
+  using Self = c10::intrusive_ptr<Bridged<Layer>>;
+  bridge<Layer>(library, name)
+      .def(torch::init([](const Settings::Values& values) {
+        return c10::make_intrusive<Bridged<Layer>>(Layer(Settings(values).as<Options>()));
       }))
-      .def("forward",
-           [](const Self& self, const Tensor& x, const c10::intrusive_ptr<BridgedGraph>& graph) {
-             return self->module(x, graph->graph);
-           })
-      .def("forward_with_attention",
-           [](const Self& self, const std::vector<Tensor>& x, const Tensor& edge_index,
-              const OptionalTensor& edge_attr, const OptionalTensor& edge_weight) {
-             using hearth::nn::NodeFeatures;
-             const auto result = self->module->forward_with_attention(
-                 x.size() == 2 ? NodeFeatures(std::pair(x[0], x[1])) : NodeFeatures(x.at(0)),
-                 edge_index, or_undefined(edge_attr), or_undefined(edge_weight));
-             return std::tuple(result.out, result.edge_index, result.attention);
+      .def("forward", [](const Self& self, const Tensor& x,
+                         const GraphPointer& graph) { return self->module(x, graph->graph); })
+      .def("call",
+           [](const Self& self, const std::vector<Tensor>& x, const c10::IValue& edges,
+              const OptionalTensor& edge_attr,
+              const OptionalTensor& edge_weight) -> std::vector<Tensor> {
+             Layer& layer = self->module;
+             const auto listed = [](const hearth::nn::GATOutput& result) {
+               return std::vector{result.out, result.edge_index, result.attention};
+             };
+             if constexpr (std::same_as<Layer, hearth::nn::GCNConv>) {
+               return {layer(x.at(0), edges_of(edges), or_undefined(edge_weight))};
+             } else if constexpr (std::same_as<Layer, hearth::nn::SAGEConv>) {
+               return {layer(features_of(x), edges_of(edges))};
+             } else if constexpr (std::same_as<Layer, hearth::nn::GATConv>) {
+               return listed(layer->forward_with_attention(features_of(x), edges_of(edges),
+                                                           or_undefined(edge_attr),
+                                                           or_undefined(edge_weight)));
+             } else {
+               return listed(layer->forward_with_attention(features_of(x), edges_of(edges),
+                                                           or_undefined(edge_attr)));
+             }
            });
+}
+
+void bridge_graph_layers(torch::Library& library) {
+  namespace nn = hearth::nn;
+  bridge_layer<nn::GATConv, nn::GATConvOptions>(library, "GATConv");
+  bridge_layer<nn::GATv2Conv, nn::GATv2ConvOptions>(library, "GATv2Conv");
+  bridge_layer<nn::TransformerConv, nn::TransformerConvOptions>(library, "TransformerConv");
+  bridge_layer<nn::SAGEConv, nn::SAGEConvOptions>(library, "SAGEConv");
+  bridge_layer<nn::GCNConv, nn::GCNConvOptions>(library, "GCNConv");
 }
 
 void bridge_transformer(torch::Library& library) {
@@ -91,43 +179,10 @@ void bridge_transformer(torch::Library& library) {
       });
 }
 
-template <int Lines>
-uint32_t touch_lines(const float* data, int64_t width, const int32_t* rows, int64_t count) {
-  constexpr int64_t kLine = 16;
-  constexpr int64_t kAhead = 32;
-  uint32_t bits = 0;
-  for (int64_t e = 0; e < count; ++e) {
-    const float* row = data + rows[e] * width;
-    const float* upcoming = data + rows[std::min(e + kAhead, count - 1)] * width;
-    for (int64_t c = 0; c < width; c += Lines * kLine) {
-#pragma GCC unroll 8
-      for (int64_t line = 0; line < Lines; ++line) {
-        const int64_t at = std::min(c + line * kLine, width - 1);
-        __builtin_prefetch(upcoming + at, 0, 2);
-        bits ^= std::bit_cast<uint32_t>(row[at]);
-      }
-    }
-  }
-  return bits;
-}
-
-/// The floor of a gather: reads one number from each cache line of the rows `index` of `x`.
-double touch_rows(const Tensor& x, const Tensor& index) {
-  const int64_t width = x.stride(0);
-  const auto touch = width > 64 ? touch_lines<8> : (width > 16 ? touch_lines<4> : touch_lines<1>);
-  return at::parallel_reduce(
-      0, index.numel(), 1024, 0.0,
-      [&](int64_t begin, int64_t end, double total) {
-        return total + touch(x.const_data_ptr<float>(), width,
-                             index.const_data_ptr<int32_t>() + begin, end - begin);
-      },
-      std::plus<>());
-}
-
 }  // namespace
 
 TORCH_LIBRARY(hearth_bridge, m) {
-  bridge_gat(m);
+  bridge_graph(m);
+  bridge_graph_layers(m);
   bridge_transformer(m);
-  m.def("touch_rows(Tensor x, Tensor index) -> float", touch_rows);
 }

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 from torch_geometric.nn import GATConv
 
-from benchmarks.library import bridge, forced_path, gat_conv_like, ops
+from benchmarks.library import bridge, forced_path, layer_like, ops
 
 NODES, EDGES = 40, 900
 
@@ -42,7 +42,7 @@ def test_layer_matches_pyg(options, path, device):
     peer = GATConv(**options | ({"add_self_loops": False} if bipartite else {})).to(device)
     if peer.bias is not None:
         torch.nn.init.normal_(peer.bias)
-    ours = gat_conv_like(peer, add_self_loops=True if bipartite else None)
+    ours = layer_like(peer, add_self_loops=bipartite or peer.add_self_loops)
     counts = (NODES, 25) if bipartite else (NODES,)
     x = [
         torch.randn(n, w).to(device).requires_grad_() for n, w in zip(counts, widths, strict=False)
@@ -50,7 +50,7 @@ def test_layer_matches_pyg(options, path, device):
     index = random_edges(counts[0], counts[-1]).to(device)
     attr = (0.5 + torch.rand(EDGES, 3)).to(device).requires_grad_() if peer.edge_dim else None
 
-    out, edges, attention = ours.forward_with_attention(x, index, attr, None)
+    out, edges, attention = ours.call(x, index, attr, None)
     assert ops.last_path()[0] == path
     pyg_out, (pyg_edges, pyg_attention) = peer(
         tuple(x) if bipartite else x[0], index, attr, return_attention_weights=True
@@ -101,7 +101,7 @@ def test_gradcheck(cpu_path, dropout):
 
 
 def test_the_layer_has_second_derivatives():
-    layer = gat_conv_like(GATConv(3, 2, heads=2).double())
+    layer = layer_like(GATConv(3, 2, heads=2).double())
     graph = bridge.Graph(torch.randint(5, (2, 12)), 5)
     x = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: layer.forward(x, graph), [x])

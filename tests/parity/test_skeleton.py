@@ -17,6 +17,22 @@ def gat(dtype):
     return ops.gat_aggregate_with_attention(x, *scores, plan, leaf(12, 2), leaf(12, 1), 0.2, 0.5)
 
 
+def graph_attention(dtype):
+    plan = ops.graph_plan(torch.randint(5, (2, 12)), 5, 5)
+    x = leaf(5, 2, 4, dtype=dtype), leaf(5, 2, 4, dtype=dtype)
+    return ops.gatv2_aggregate(*x, leaf(2, 4), plan, leaf(12, 3), leaf(8, 3), 0.2, 0.5, True)
+
+
+def neighbor_sum(dtype):
+    plan = ops.graph_plan(torch.randint(5, (2, 12)), 5, 5)
+    return (ops.neighbor_aggregate(leaf(5, 4, dtype=dtype), plan, "mean", leaf(12, 1)),)
+
+
+def neighbor_max(dtype):
+    plan = ops.graph_plan(torch.randint(5, (2, 12)), 5, 5)
+    return (ops.neighbor_aggregate(leaf(5, 4, dtype=dtype), plan, "max"),)
+
+
 def attention(dtype):
     q, k, v = (leaf(2, 9, 2, 8, dtype=dtype).transpose(1, 2) for _ in range(3))
     return (ops.sparse_attention(q, k, v, ops.window_plan(9, 9, 3, 0), leaf(9, 9), None, 0.5),)
@@ -56,6 +72,7 @@ def mean_loss(dtype):
 
 
 CALLS = [gat, attention, ffn, norm, add_norm, gate, rotary, loss]
+CALLS += [graph_attention, neighbor_sum, neighbor_max]
 
 
 def private_calls(call, dtype=torch.float32):
