@@ -1,7 +1,6 @@
 """GAT's aggregation against DGL, which needs an older PyTorch and so a process of its own."""
 
 import os
-import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,7 @@ import torch
 from benchmarks.gat import leaf, named_cases
 from benchmarks.harness import Setup, Table, check_same, speedup, with_gradients
 from benchmarks.library import ops
-
-
-def await_line(peer: subprocess.Popen[str], expected: str, request: str = "") -> None:
-    if peer.stdin is None or peer.stdout is None:
-        raise AssertionError("the peer has no pipes")
-    print(request, end="", file=peer.stdin, flush=True)
-    if not any(line.strip() == expected for line in peer.stdout):
-        raise RuntimeError("DGL's process ended")
+from benchmarks.peer_process import peer_process
 
 
 def run(setup: Setup) -> None:
@@ -35,11 +27,7 @@ def run(setup: Setup) -> None:
         ours = with_gradients(partial(ops.gat_aggregate, *inputs, plan), inputs, grad)
         with tempfile.TemporaryDirectory() as folder:
             torch.save([graph.edge_index, grad, *inputs], Path(folder) / "inputs")
-            script = Path(__file__).with_name("dgl_peer.py")
-            command = [python, "-I", str(script), folder, str(torch.get_num_threads())]
-            pipe, env = subprocess.PIPE, os.environ | {"DGLBACKEND": "pytorch"}
-            with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env) as peer:
-                await_line(peer, "ready")
+            with peer_process(python, "dgl_peer.py", folder, DGLBACKEND="pytorch") as ask:
                 check_same(ours(), torch.load(Path(folder) / "outputs"))
-                t = setup.time({"hearth": ours, "dgl": partial(await_line, peer, "done", "\n")})
+                t = setup.time({"hearth": ours, "dgl": partial(ask, "")})
         table.row(graph.name, t["hearth"], t["dgl"], speedup(t, "dgl"))

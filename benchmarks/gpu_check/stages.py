@@ -103,6 +103,7 @@ STAGES: dict[str, Callable[[Check, Deadline], str]] = {
     "time-targets": partial(Check.time_suite, suite="targets"),
     "time-attention": partial(Check.time_suite, suite="attention"),
     "time-gat": partial(Check.time_suite, suite="gat", peer="torch_geometric"),
+    "time-gnn": partial(Check.time_suite, suite="gnn", peer="torch_geometric"),
     "time-ffn": partial(Check.time_suite, suite="ffn"),
     "time-loss": partial(Check.time_suite, suite="loss"),
     "time-finetune": partial(
