@@ -16,18 +16,30 @@ void with_lane_packs(const Problem& p, const F& body) {
   });
 }
 
-Slicing slicing_for(int64_t packs) {
-  const int width = group_width_for(packs);
-  return {width, static_cast<int>(ceil_div<int64_t>(packs, width))};
+/// Calls `body(T{}, n, form, slicing)` with the build for this problem.
+template <class Body>
+void with_build(const Problem& p, const Body& body) {
+  with_lane_packs(p, [&]<class T, int N>(T type, std::integral_constant<int, N> values) {
+    const int width = group_width_for(p.channels / N);
+    const Slicing slicing{width, static_cast<int>(ceil_div<int64_t>(p.channels / N, width))};
+    if constexpr (N == kLaneValues) {
+      if (slicing.slices == 1 && p.edge_dim == 0) {
+        return p.is_additive()
+                   ? body(type, values, std::integral_constant<Form, Form::Additive>{}, slicing)
+                   : body(type, values, std::integral_constant<Form, Form::DotProduct>{}, slicing);
+      }
+    }
+    body(type, values, std::integral_constant<Form, Form::General>{}, slicing);
+  });
 }
 
 Workspace workspace(const Problem& p) { return {.att_parts = item_count(p.plan.by_target)}; }
 
 void forward(const Problem& p, const Forward& f, void* stream) {
   const Adjacency& by_target = p.plan.by_target;
-  with_lane_packs(p, [&]<class T, int N>(T, std::integral_constant<int, N>) {
-    const Slicing slicing = slicing_for(p.channels / N);
-    launch_threads(Attend<T, N>{{}, p, f, slicing},
+  with_build(p, [&]<class T, int N, Form F>(T, std::integral_constant<int, N>,
+                                            std::integral_constant<Form, F>, Slicing slicing) {
+    launch_threads(Attend<T, N, F>{{}, p, f, slicing},
                    item_count(by_target) * p.heads * slicing.lanes(), stream);
   });
   merge_softmax_hubs(by_target, p.dtype, p.heads, p.channels, f.sums, stream);
@@ -39,12 +51,12 @@ void backward(const Problem& p, const Backward& b, void* stream) {
   const Adjacency& by_target = p.plan.by_target;
   const Adjacency& by_source = p.plan.by_source;
   if (b.grad_attention != nullptr) sum_edge_values(by_target, b.attention_delta, stream);
-  with_lane_packs(p, [&]<class T, int N>(T, std::integral_constant<int, N>) {
-    const Slicing slicing = slicing_for(p.channels / N);
-    launch_threads(BackwardByTarget<T, N>{{}, p, b, slicing},
+  with_build(p, [&]<class T, int N, Form F>(T, std::integral_constant<int, N>,
+                                            std::integral_constant<Form, F>, Slicing slicing) {
+    launch_threads(BackwardByTarget<T, N, F>{{}, p, b, slicing},
                    item_count(by_target) * p.heads * slicing.lanes(), stream);
     sum_hub_pieces(by_target, p.dtype, b.piece_rows, b.grad_query, p.width(), stream);
-    launch_threads(BackwardBySource<T, N>{{}, p, b}, item_count(by_source) * (p.width() / N),
+    launch_threads(BackwardBySource<T, N, F>{{}, p, b}, item_count(by_source) * (p.width() / N),
                    stream);
   });
   sum_hub_pieces(by_source, p.dtype, b.piece_rows, b.grad_key, p.width(), stream);

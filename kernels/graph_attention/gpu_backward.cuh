@@ -16,7 +16,7 @@ HEARTH_DEVICE float* terms_at(const Problem& p, const Backward& b, int64_t sourc
   return static_cast<float*>(b.edge_terms) + (source_position * p.heads + head) * kEdgeTerms;
 }
 
-template <class T, int N>
+template <class T, int N, Form F>
 struct BackwardByTarget : FlatKernel {
   Problem p;
   Backward b;
@@ -24,24 +24,19 @@ struct BackwardByTarget : FlatKernel {
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const Place place(thread_in(block), p.heads, slicing.lanes());
-    const Item item = item_at(p.plan.by_target, place.index);
-    if (!item.valid) return;
-    TargetLane<T, N, /*WithGrad=*/true> lane(p, slicing, place, item.row, b.grad_out);
+    const Item item = item_or_empty(p.plan.by_target, place.index);
+    TargetLane<T, N, F, /*WithGrad=*/true> lane(p, slicing, place, item.row, b.grad_out);
     const HeadDropout dropout(p.dropout, place.head);
     const bool with_ids =
-        p.edge_dim > 0 || p.dropout.seed != nullptr || b.grad_attention != nullptr;
+        has_edge_features<F>(p) || p.dropout.seed != nullptr || b.grad_attention != nullptr;
     const float row_max = read(b.stats, kStats * item.row * p.heads + place.head);
     const float normalizer = read(b.stats, (kStats * item.row + 1) * p.heads + place.head);
     float delta = lane.dot_with_grad(b.out);
     if (b.grad_attention != nullptr)
       delta += read(b.attention_delta.sums, item.row * p.heads + place.head);
     Sums sums{};
-    for (int64_t first = item.begin; first < item.end; first += kEdgesAtOnce) {
+    for (int64_t first = item.begin; any_lane(first < item.end); first += kEdgesAtOnce) {
       const Trip trip(p.plan.by_target, item, first, with_ids);
-      int64_t source_positions[kEdgesAtOnce];
-      HEARTH_UNROLL
-      for (int u = 0; u < kEdgesAtOnce; ++u)
-        source_positions[u] = p.plan.source_positions[item.position(first, u)];
       const auto found = lane.find(trip);
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
@@ -50,16 +45,17 @@ struct BackwardByTarget : FlatKernel {
         const float kept = a * dropout.keep(trip.ids[u]);
         float ds = kept * found.dots[u] - a * delta;
         if (b.grad_attention != nullptr)
-          ds += (p.is_additive() ? kept : a) *
+          ds += (is_additive<F>(p) ? kept : a) *
                 read(b.grad_attention, trip.ids[u] * p.heads + place.head);
         ds *= static_cast<float>(p.scale);
         if (place.slot == 0)
-          store_pack(terms_at(p, b, source_positions[u], place.head), Terms{{kept, ds}});
+          store_pack(terms_at(p, b, p.plan.source_positions[first + u], place.head),
+                     Terms{{kept, ds}});
         add_edge(sums, ds, found.keys.of[u], lane.query);
       }
     }
-    if (!lane.is_active) return;
-    if (p.is_additive()) {
+    if (!item.valid || !lane.is_active) return;
+    if (is_additive<F>(p)) {
       HEARTH_UNROLL
       for (int i = 0; i < N; ++i) sums.query[i] *= lane.att[i];
       store_pack(static_cast<float*>(b.att_parts) + place.index * p.width() + lane.column,
@@ -75,7 +71,7 @@ struct BackwardByTarget : FlatKernel {
 
   HEARTH_DEVICE void add_edge(Sums& sums, float ds, const Pack<float, N>& key,
                               const Pack<float, N>& query) const {
-    if (!p.is_additive()) return add_scaled(sums.query, ds, key);
+    if (!is_additive<F>(p)) return add_scaled(sums.query, ds, key);
     const float below_zero = ds * static_cast<float>(p.negative_slope);
     HEARTH_UNROLL
     for (int i = 0; i < N; ++i) {
@@ -99,7 +95,7 @@ HEARTH_DEVICE Pack<float, N> gradient_of_sum(const Problem& p, float ds, const P
   return gradient;
 }
 
-template <class T, int N>
+template <class T, int N, Form F>
 struct BackwardBySource : FlatKernel {
   Problem p;
   Backward b;
@@ -109,8 +105,8 @@ struct BackwardBySource : FlatKernel {
     const Item item = item_at(p.plan.by_source, place.index);
     if (!item.valid) return;
     const int64_t column = place.head * p.channels + place.slot * N;
-    const bool additive = p.is_additive();
-    const bool projects = additive && p.edge_dim > 0;
+    const bool additive = is_additive<F>(p);
+    const bool projects = additive && has_edge_features<F>(p);
     Pack<float, N> key{};
     Pack<float, N> att{};
     if (additive) {

@@ -7,7 +7,7 @@
 
 namespace hearth::kernels::gpu::HEARTH_GPU::graph_attention {
 
-template <class T, int N>
+template <class T, int N, Form F>
 struct Attend : FlatKernel {
   Problem p;
   Forward f;
@@ -15,16 +15,17 @@ struct Attend : FlatKernel {
 
   HEARTH_DEVICE void operator()(int64_t block, Shared& /*shared*/) const {
     const Place place(thread_in(block), p.heads, slicing.lanes());
-    const Item item = item_at(p.plan.by_target, place.index);
-    if (!item.valid) return;
-    TargetLane<T, N, /*WithGrad=*/false> lane(p, slicing, place, item.row, nullptr);
+    const Item item = item_or_empty(p.plan.by_target, place.index);
+    TargetLane<T, N, F, /*WithGrad=*/false> lane(p, slicing, place, item.row, nullptr);
     const HeadDropout dropout(p.dropout, place.head);
-    const bool with_ids = p.edge_dim > 0 || p.dropout.seed != nullptr || f.attention != nullptr;
+    const bool with_ids =
+        has_edge_features<F>(p) || p.dropout.seed != nullptr || f.attention != nullptr;
     OnlineSoftmax<float> softmax;
     Pack<float, N> total{};
-    for (int64_t first = item.begin; first < item.end; first += kEdgesAtOnce) {
+    for (int64_t first = item.begin; any_lane(first < item.end); first += kEdgesAtOnce) {
       const Trip trip(p.plan.by_target, item, first, with_ids);
       const auto found = lane.find(trip);
+      if (first >= item.end) continue;
       float row_max = softmax.row_max;
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) row_max = max(row_max, found.scores[u]);
@@ -40,6 +41,7 @@ struct Attend : FlatKernel {
           static_cast<float*>(f.attention)[trip.ids[u] * p.heads + place.head] = found.scores[u];
       }
     }
+    if (!item.valid) return;
     const float normalizer = softmax.normalizer();
     if (lane.is_active)
       item.store<T>(f.sums.out, f.sums.piece_rows, p.width(), lane.column, total, normalizer);

@@ -3,6 +3,7 @@
 // A lane group owns one head of one item, a pack to a lane, and sums each score among its lanes. A
 // head that is wider than a wave is cut into slices with a group each. Every group then finds the
 // whole score for itself, from rows that its neighbours have just brought into cache.
+// The wave stays together until its longest item ends, which makes its shuffles cheap.
 #pragma once
 
 #include "graph/gpu_items.cuh"
@@ -12,6 +13,27 @@ namespace hearth::kernels::gpu::HEARTH_GPU::graph_attention {
 
 using namespace graph;
 using namespace kernels::graph_attention;
+
+/// The two usual cases get a build each, which needs about half the registers. They have one slice
+/// and no edge features.
+enum class Form : uint8_t { DotProduct, Additive, General };
+
+template <Form F>
+HEARTH_DEVICE bool is_additive(const Problem& p) {
+  return F == Form::General ? p.is_additive() : F == Form::Additive;
+}
+
+template <Form F>
+HEARTH_DEVICE bool has_edge_features(const Problem& p) {
+  return F == Form::General && p.edge_dim > 0;
+}
+
+/// As `item_at`, with no edges in an item that is not valid, whose lanes stay for the shuffles.
+HEARTH_DEVICE Item item_or_empty(const Adjacency& adjacency, int64_t index) {
+  Item item = item_at(adjacency, index);
+  if (!item.valid) item.end = item.begin;
+  return item;
+}
 
 struct Slicing {
   int group_width;
@@ -25,12 +47,13 @@ struct Trip {
   HEARTH_DEVICE Trip(const Adjacency& adjacency, const Item& item, int64_t first, bool with_ids) {
     HEARTH_UNROLL
     for (int u = 0; u < kEdgesAtOnce; ++u) {
-      neighbors[u] = adjacency.neighbors[item.position(first, u)];
-      ids[u] = with_ids ? adjacency.edge_ids[item.position(first, u)] : 0;
+      const int64_t position = max<int64_t>(item.position(first, u), 0);
+      neighbors[u] = adjacency.neighbors[position];
+      ids[u] = with_ids ? adjacency.edge_ids[position] : 0;
     }
   }
 
-  int32_t neighbors[kEdgesAtOnce];
+  uint32_t neighbors[kEdgesAtOnce];
   int64_t ids[kEdgesAtOnce];
 };
 
@@ -48,11 +71,12 @@ struct TripRows {
 template <class T, int N>
 HEARTH_DEVICE TripRows<N> gather(const Problem& p, const void* features, const Trip& trip,
                                  int64_t column) {
+  const T* start = static_cast<const T*>(features) + column;
+  const auto width = static_cast<uint32_t>(p.width());
   TripRows<N> rows;
   HEARTH_UNROLL
   for (int u = 0; u < kEdgesAtOnce; ++u)
-    rows.of[u] =
-        load_floats<N>(static_cast<const T*>(features) + trip.neighbors[u] * p.width() + column);
+    rows.of[u] = load_floats<N>(start + uint64_t{trip.neighbors[u]} * width);
   return rows;
 }
 
@@ -91,7 +115,7 @@ class HeadDropout {
 };
 
 /// A lane's place in a target's head, and its packs of that target's rows.
-template <class T, int N, bool WithGrad>
+template <class T, int N, Form F, bool WithGrad>
 class TargetLane {
  public:
   /// What a lane knows of a trip: its own packs, and the whole group's sums.
@@ -105,9 +129,10 @@ class TargetLane {
   HEARTH_DEVICE TargetLane(const Problem& p, Slicing slicing, const Place& place, int64_t target,
                            const void* grad_out)
       : p_(p),
-        group_{slicing.group_width},
-        slices_(slicing.slices),
-        own_slice_(static_cast<int>(place.slot) / slicing.group_width),
+        group_width_(slicing.group_width),
+        rank_(static_cast<int>(place.slot) & (slicing.group_width - 1)),
+        slices_(F == Form::General ? slicing.slices : 1),
+        own_slice_(F == Form::General ? static_cast<int>(place.slot) / slicing.group_width : 0),
         head_column_(place.head * p.channels),
         target_(target),
         grad_out_(grad_out) {
@@ -124,9 +149,13 @@ class TargetLane {
       if (turn < slices_ && is_active) add_products(found);
     }
     HEARTH_UNROLL
-    for (int u = 0; u < kEdgesAtOnce; ++u) {
-      found.scores[u] = group_.sum(found.scores[u]);
-      if constexpr (WithGrad) found.dots[u] = group_.sum(found.dots[u]);
+    for (int bit = 1; bit < kWave; bit *= 2) {
+      if (bit >= group_width_) break;
+      HEARTH_UNROLL
+      for (int u = 0; u < kEdgesAtOnce; ++u) {
+        found.scores[u] += WaveGroup<>::from_xor(bit, found.scores[u]);
+        if constexpr (WithGrad) found.dots[u] += WaveGroup<>::from_xor(bit, found.dots[u]);
+      }
     }
     return found;
   }
@@ -135,11 +164,11 @@ class TargetLane {
   [[nodiscard]] HEARTH_DEVICE float dot_with_grad(const void* out) const {
     const int64_t start = target_ * p_.width() + head_column_;
     float total = 0;
-    for (int64_t c = int64_t{group_.rank()} * N; c < p_.channels; c += int64_t{group_.width} * N) {
+    for (int64_t c = int64_t{rank_} * N; c < p_.channels; c += int64_t{group_width_} * N) {
       total += dot(load_floats<N>(static_cast<const T*>(grad_out_) + start + c),
                    load_floats<N>(static_cast<const T*>(out) + start + c));
     }
-    return group_.sum(total);
+    return WaveGroup<>::sum(total, group_width_ - 1);
   }
 
   bool is_active = false;  ///< Spare lanes stay for the exchanges.
@@ -149,35 +178,35 @@ class TargetLane {
 
  private:
   HEARTH_DEVICE void enter(int slice) {
-    const int64_t channel = (int64_t{slice} * group_.width + group_.rank()) * N;
+    const int64_t channel = (int64_t{slice} * group_width_ + rank_) * N;
     is_active = channel < p_.channels;
     column = head_column_ + (is_active ? channel : 0);
     const int64_t at = target_ * p_.width() + column;
     query = load_floats<N>(static_cast<const T*>(p_.query) + at);
     HEARTH_UNROLL
     for (int i = 0; i < N; ++i) query[i] *= static_cast<float>(p_.scale);
-    if (p_.is_additive()) att = load_pack<N>(static_cast<const float*>(p_.att) + column);
+    if (is_additive<F>(p_)) att = load_pack<N>(static_cast<const float*>(p_.att) + column);
     if constexpr (WithGrad) grad_ = load_floats<N>(static_cast<const T*>(grad_out_) + at);
   }
 
   HEARTH_DEVICE void load(const Trip& trip, Found& found) const {
     found.keys = gather<T, N>(p_, p_.key, trip, column);
-    if (p_.is_additive()) {
+    if (is_additive<F>(p_)) {
       found.messages = found.keys;
     } else {
       found.messages = gather<T, N>(p_, p_.value, trip, column);
     }
-    if (p_.edge_dim == 0) return;
+    if (!has_edge_features<F>(p_)) return;
     const TripRows<N> projected = project_edges<N>(p_, trip, column);
     found.keys.add(projected);
-    if (!p_.is_additive()) found.messages.add(projected);
+    if (!is_additive<F>(p_)) found.messages.add(projected);
   }
 
   HEARTH_DEVICE void add_products(Found& found) const {
     const auto slope = static_cast<float>(p_.negative_slope);
     HEARTH_UNROLL
     for (int u = 0; u < kEdgesAtOnce; ++u) {
-      if (p_.is_additive()) {
+      if (is_additive<F>(p_)) {
         HEARTH_UNROLL
         for (int i = 0; i < N; ++i) {
           const float sum = found.keys.of[u][i] + query[i];
@@ -191,7 +220,8 @@ class TargetLane {
   }
 
   const Problem& p_;
-  LaneGroup group_;
+  int group_width_;
+  int rank_;
   int slices_;
   int own_slice_;
   int64_t head_column_;

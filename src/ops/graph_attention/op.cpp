@@ -148,7 +148,9 @@ TrialCall<EdgeAttention> EdgeAttention::trial() const {
   using kernels::graph_attention::kLaneValues;
   const int64_t channels =
       trial_channels(key.size(2), key.size(2) % kLaneValues == 0 ? kLaneValues : 1);
-  return {{channels}, [channels, additive = is_additive()](TrialData& data) {
+  const bool features = edge_attr.defined();
+  return {{channels, features ? 1 : 0},
+          [channels, features, additive = is_additive()](TrialData& data) {
             constexpr int64_t kHeads = 2;
             constexpr int64_t kEdgeDim = 3;
             const double small = 1 / std::sqrt(static_cast<double>(channels));
@@ -157,8 +159,8 @@ TrialCall<EdgeAttention> EdgeAttention::trial() const {
                 .query = data.input({TrialGraph::kTargets, kHeads, channels}),
                 .value = additive ? Tensor() : data.input({TrialGraph::kSources, kHeads, channels}),
                 .att = additive ? data.input({kHeads, channels}, small) : Tensor(),
-                .edge_attr = data.input({TrialGraph::kEdges, kEdgeDim}),
-                .edge_projection = data.input({kHeads * channels, kEdgeDim}),
+                .edge_attr = features ? data.input({TrialGraph::kEdges, kEdgeDim}) : Tensor(),
+                .edge_projection = features ? data.input({kHeads * channels, kEdgeDim}) : Tensor(),
                 .seed = data.seed(),
                 .plan = TrialGraph::plan(data),
                 .scale = additive ? 1 : small,
