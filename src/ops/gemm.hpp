@@ -21,6 +21,7 @@ class Gemm {
   Gemm(const KernelLaunch& launch, Path forced, const Tensor& x, const Tensor& weight);
   /// Hearth's, at any size.
   static Gemm on_cpu();
+  static Gemm of_libtorch() { return Gemm(nullptr); }
 
   /// `weight` as `multiply` takes it beside `x`. LibTorch's GEMM needs a widened copy.
   [[nodiscard]] Tensor operand(const Tensor& weight, const Tensor& x) const {

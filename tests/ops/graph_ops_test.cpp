@@ -131,8 +131,9 @@ TEST_P(GraphOps, RepeatBitForBitOnAnyNumberOfThreads) {
       if (!c.flag("hubs")) continue;
       SCOPED_TRACE(c.text());
       const GraphCall call = make(c, graph, at::kFloat);
-      // LibTorch's GEMM finds the edge projection's gradient, and its sums follow the threads.
-      const size_t from_gemm = table == "graph_attention" ? 1 : 0;
+      // In the emulator, LibTorch's GEMM finds the edge projection's gradient, and its sums follow
+      // the threads.
+      const size_t from_gemm = is_emulated() && table == "graph_attention" ? 1 : 0;
       at::set_num_threads(1);
       auto alone = call.run(device());
       expect_route(call.op);

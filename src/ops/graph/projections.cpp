@@ -1,7 +1,5 @@
 #include "ops/graph/projections.hpp"
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
 #include <hearth/ops/detail/gat_projection.hpp>
 #include <hearth/ops/linear.hpp>
 
@@ -17,25 +15,23 @@ const OpName kGraphProjection("graph_projection");
 /// LibTorch's.
 class Multiplier {
  public:
-  explicit Multiplier(bool own) : own_(own && !at::GradMode::is_enabled()) {}
+  explicit Multiplier(bool own) : gemm_(own ? Gemm::on_cpu() : Gemm::of_libtorch()) {}
 
   /// `a b`, plus a row that may be undefined.
   [[nodiscard]] Tensor product(const Tensor& a, const Tensor& b, const Tensor& row = {}) const {
     if (at::GradMode::is_enabled()) return row.defined() ? row.addmm(a, b) : a.mm(b);
     Tensor out = new_buffer({a.size(0), b.size(1)}, a.options());
-    if (own_) {
-      Gemm::on_cpu().multiply(out, a, b, row);
-      return out;
-    }
-    return row.defined() ? at::addmm_out(out, row, a, b) : at::mm_out(out, a, b);
+    gemm_.multiply(out, a, b, row);
+    return out;
   }
 
   void add_product(const Tensor& sum, const Tensor& a, const Tensor& b) const {
-    own_ ? Gemm::on_cpu().multiply(sum, a, b, sum) : static_cast<void>(sum.addmm_(a, b));
+    at::GradMode::is_enabled() ? static_cast<void>(sum.addmm_(a, b))
+                               : gemm_.multiply(sum, a, b, sum);
   }
 
  private:
-  bool own_;
+  Gemm gemm_;
 };
 
 /// Its inputs are `x`, the weights, and then the biases if there are any.

@@ -1,9 +1,9 @@
 // Forward and backward of GATv2's and the graph transformer's aggregation, which give the kernels
 // dense arrays and scratch memory.
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/mm.h>
 
 #include "graph_attention/params.hpp"
+#include "ops/gemm.hpp"
 #include "ops/graph_attention/attention.hpp"
 
 namespace hearth::detail {
@@ -80,6 +80,8 @@ void add_edge_gradients(const EdgeAttention& call, const KernelLaunch& launch,
   const at::ScalarType type = accumulator_type(call.key.scalar_type());
   const Tensor attr = call.edge_attr.to(type);
   const Tensor projection = call.edge_projection.to(type);
+  const Gemm gemm =
+      Gemm::obstacle(attr) == nullptr && attr.is_cpu() ? Gemm::on_cpu() : Gemm::of_libtorch();
   const Tensor all_ids = call.graph().get(GraphPlan::ByTarget, GraphPlan::EdgeIds);
   const Tensor buffer = new_buffer({chunk_edges, p.width()}, attr.options());
   if (wants_attr) grads.edge_attr = new_buffer(attr.sym_sizes(), attr.options());
@@ -88,12 +90,15 @@ void add_edge_gradients(const EdgeAttention& call, const KernelLaunch& launch,
     const int64_t count = std::min(chunk_edges, p.plan.edges - first);
     const Tensor ids = all_ids.narrow(0, first, count);
     const Tensor features = attr.index_select(0, ids);
-    Tensor rows = buffer.narrow(0, 0, count);
-    if (p.is_additive()) at::mm_out(rows, features, projection.t());
+    const Tensor rows = buffer.narrow(0, 0, count);
+    if (p.is_additive()) gemm.multiply(rows, features, projection.t());
     launch.kernels().graph_attention->edge_gradients(p, b, {first, count, write_pointer(rows)},
                                                      launch.stream());
-    if (wants_attr) grads.edge_attr.index_copy_(0, ids, rows.mm(projection));
-    if (wants_projection) grads.edge_projection.addmm_(rows.t(), features);
+    if (wants_projection)
+      gemm.multiply(grads.edge_projection, rows.t(), features, grads.edge_projection);
+    if (!wants_attr) continue;
+    gemm.multiply(features, rows, projection);  // They are not needed again.
+    grads.edge_attr.index_copy_(0, ids, features);
   }
 }
 
