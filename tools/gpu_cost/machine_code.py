@@ -8,6 +8,7 @@ from tools.gpu_cost.figures import Figures, Measure
 from tools.gpu_cost.loops import FlowGraph, Trip
 
 EDGES_IN_A_TRIP = 4
+GRAPH_FAMILIES = ("aggregate::", "gat::", "graph_attention::")
 
 
 def trip_figures(trip: Trip) -> Figures:
@@ -45,11 +46,12 @@ def is_edge_work(instruction: Instruction) -> bool:
 
 
 def edge_loop(graph: FlowGraph) -> Figures:
-    """GAT's loop, which gathers a row for each of four edges and takes their exponentials."""
+    """The loop that gathers a row for each of four edges, with their exponentials if any."""
+    has_softmax = any(i.kind is Kind.EXPONENTIAL for block in graph.blocks for i in block)
 
     def gathers_edges(trip: Trip) -> bool:
         gathers = sum(map(is_gather, trip.code))
-        return gathers >= EDGES_IN_A_TRIP and Kind.EXPONENTIAL in trip.counts()
+        return gathers >= EDGES_IN_A_TRIP and (Kind.EXPONENTIAL in trip.counts()) == has_softmax
 
     trip = graph.hot_trip(is_edge_work, gathers_edges)
     if trip is None:
@@ -81,7 +83,7 @@ def store_widths(graph: FlowGraph) -> list[int]:
 
 def measure(kernel: Kernel) -> Figures:
     graph = FlowGraph(kernel.code)
-    in_edge_loop = edge_loop(graph) if kernel.name.startswith("gat::") else {}
+    in_edge_loop = edge_loop(graph) if kernel.name.startswith(GRAPH_FAMILIES) else {}
     usage: Figures = {
         Measure.REGISTERS: kernel.registers,
         Measure.SPILLED_BYTES: kernel.spilled_bytes,

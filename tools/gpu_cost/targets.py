@@ -39,6 +39,18 @@ ATTENTION = forward(64, 128) + backward(64, 128)
 DUAL_GEMM = ("ffn::DualGemm<BFloat16>",)
 GATE = ("ffn::ApplyGate<BFloat16, 8>",)
 GAT_BACKWARD = ("gat::Propagate<float, 4, 4>",)
+NEIGHBOR_SUM = ("aggregate::Sum<float, 4>",)
+NEIGHBOR_MAX = ("aggregate::Max<float, 4>", "aggregate::ShareMaxima<float, 4>")
+
+
+def graph_attention(*kernels: str) -> tuple[str, ...]:
+    """The builds for dot products, which are form 0, and for additive scores, which are form 1."""
+    form = "(graph_attention::Form)"
+    return tuple(f"graph_attention::{k}<float, 4, {form}{n}>" for k in kernels for n in (0, 1))
+
+
+EDGE_LOOPS = GAT_BACKWARD + NEIGHBOR_SUM + NEIGHBOR_MAX
+EDGE_LOOPS += graph_attention("Attend", "BackwardByTarget", "BackwardBySource")
 
 CODE_TARGETS = (
     Target(forward(64), Measure.PER_MATRIX, NVIDIA, at_most=5.5),
@@ -51,19 +63,33 @@ CODE_TARGETS = (
     Target(ATTENTION, Measure.BLOCKING_LOADS, at_most=0),
     Target(DUAL_GEMM, Measure.PER_MATRIX, NVIDIA, at_most=3),
     Target(GAT_BACKWARD, Measure.PER_FOUR_EDGES, NVIDIA, at_most=300),
+    Target(NEIGHBOR_SUM, Measure.PER_FOUR_EDGES, NVIDIA, at_most=150),
+    Target(
+        NEIGHBOR_MAX + graph_attention("BackwardBySource"),
+        Measure.PER_FOUR_EDGES,
+        NVIDIA,
+        at_most=250,
+    ),
+    Target(graph_attention("Attend"), Measure.PER_FOUR_EDGES, NVIDIA, at_most=350),
+    Target(graph_attention("BackwardByTarget"), Measure.PER_FOUR_EDGES, NVIDIA, at_most=650),
+    # These kernels wait on memory, so at least two blocks of 256 threads must fit a multiprocessor.
+    Target(EDGE_LOOPS, Measure.REGISTERS, NVIDIA, at_most=128),
     # A compiler can cut a store into narrower ones, which the emulator would not see. In attention
     # four lanes share a row, so each needs 8 bytes to fill a sector.
     Target(ATTENTION, Measure.STORE_BYTES, at_least=8 * SECTOR_USE / 100),
     Target(GATE, Measure.STORE_BYTES, at_least=16),
     # On every architecture the hot loop must be found, and its trip must be counted in full.
     Target(ATTENTION + DUAL_GEMM, Measure.MATRIX, at_least=1),
-    Target(GAT_BACKWARD, Measure.PER_FOUR_EDGES, at_least=1),
-    Target(ATTENTION + DUAL_GEMM + GAT_BACKWARD, Measure.INNER_LOOPS, at_most=0),
+    Target(EDGE_LOOPS, Measure.PER_FOUR_EDGES, at_least=1),
+    Target(ATTENTION + DUAL_GEMM + EDGE_LOOPS, Measure.INNER_LOOPS, at_most=0),
 )
 
+GRAPH_OPS = ("gatv2", "transformer", "mean", "max")
 OUTPUTS = (
     *(f"attention forward {size}: out" for size in (64, 128)),
     *(f"attention backward {size}: {name}" for size in (64, 128) for name in ("dq", "dk", "dv")),
+    *(f"{op} forward: out" for op in GRAPH_OPS),
+    *(f"{op} backward: grad_x" for op in GRAPH_OPS),
     "gate backward: h",
     "gate backward: grad_pre",
 )
