@@ -6,16 +6,19 @@ build=$1
 library=$build/lib/libhearth_ops.so
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+IFS=';' read -ra targets < <(sed -n 's/^HEARTH_GPU_ARCHITECTURES:.*=//p' "$build/CMakeCache.txt" |
+  sed -E 's/(^|;)([0-9]+)(-real)?/\1sm_\2/g')
 
 fail() {
   echo "check_gpu_build: $*" >&2
   exit 1
 }
 
-# expect TARGET INSTRUCTION...: each is in the target's disassembly.
+# expect TARGET INSTRUCTION...: each is in the target's disassembly, if the target was built.
 expect() {
   local target=$1 instruction
   shift
+  [[ " ${targets[*]} " == *" $target "* ]] || return 0
   for instruction; do
     grep -qE "$instruction" "$work/$target.s" || fail "$target has no $instruction"
   done
@@ -24,10 +27,10 @@ expect() {
 
 # Each line of `usage` is a target, a kernel and its bytes of scratch memory, where spills go.
 if [[ $build == */cuda ]]; then
-  for target in sm_75 sm_80 sm_90; do
-    cuobjdump --gpu-architecture $target --dump-sass "$library" >"$work/$target.s"
-    cuobjdump --gpu-architecture $target --dump-resource-usage "$library" 2>&1 |
-      awk -v t=$target '$1 == "Function" { name = $2 } $1 ~ /^REG:/ { print t, name, substr($2, 7) }'
+  for target in "${targets[@]}"; do
+    cuobjdump --gpu-architecture "$target" --dump-sass "$library" >"$work/$target.s"
+    cuobjdump --gpu-architecture "$target" --dump-resource-usage "$library" 2>&1 |
+      awk -v t="$target" '$1 == "Function" { name = $2 } $1 ~ /^REG:/ { print t, name, substr($2, 7) }'
   done | tr -d : >"$work/usage"
   expect sm_75 'HMMA.1688.F32 ' LDSM FFMA LDG.E.128
   for target in sm_80 sm_90; do
@@ -40,10 +43,10 @@ else
   [[ $(llvm-readelf --dynamic "$library") == *libamdhip64* ]] || fail "the HIP runtime is not linked"
   llvm-objcopy --dump-section .hip_fatbin="$work/bundles" "$library" "$work/copy"
   python "$(dirname "$0")/split_bundles.py" "$work/bundles" "$work"
-  for target in gfx90a gfx942 gfx1030 gfx1100 gfx1201; do
+  for target in "${targets[@]}"; do
     llvm-objdump --disassemble "$work/$target".*.co >"$work/$target.s"
     llvm-readelf --notes "$work/$target".*.co |
-      awk -v t=$target '$1 == ".name:" { name = $2 } $1 == ".private_segment_fixed_size:" { print t, name, $2 }'
+      awk -v t="$target" '$1 == ".name:" { name = $2 } $1 == ".private_segment_fixed_size:" { print t, name, $2 }'
   done >"$work/usage"
   expect gfx90a v_mfma_f32_16x16x16f16 v_mfma_f32_16x16x16bf16 global_load_dwordx4
   expect gfx942 v_mfma_f32_16x16x16_f16 v_mfma_f32_16x16x16_bf16 global_load_dwordx4

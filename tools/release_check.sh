@@ -17,10 +17,14 @@ examples() {
   (cd "$root" && HEARTH_TEST_ALL_EXAMPLES=1 ./dev exec python -m pytest tests/consumer -k examples)
 }
 
-# The trainers build for CUDA and HIP too. CI builds only the libraries and the hearth command.
+# The trainers build for CUDA and HIP too. CI builds only the libraries and the hearth command,
+# and not for every target.
 gpu() {
-  "$root/dev" build cuda
-  "$root/dev" build hip
+  local backend
+  for backend in cuda hip; do
+    "$root/dev" build $backend
+    "$root/dev" build $backend --check --all-targets
+  done
 }
 
 fuzz() { "$root/dev" fuzz; }
