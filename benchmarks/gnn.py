@@ -49,7 +49,7 @@ def checked(
     runs = {name: with_gradients(forward, inputs, grad) for name, forward in forwards.items()}
     for run in runs.values():
         results = run()
-        # The gradient of the keys' bias is zero but for rounding, so all weights count as one vector.
+        # The gradient of the keys' bias is only rounding, so the weights count as one vector.
         check_same(
             *([*r[:2], torch.cat([g.flatten() for g in r[1:]])] for r in (expected, results))
         )
@@ -135,21 +135,25 @@ def aggregations(setup: Setup) -> None:
 
 
 def ten_times(setup: Setup) -> None:
-    """The first named graph, and one with ten times its edges on the same nodes."""
-    columns = ("Layer", "ms", "Ten times the edges", "Of proportional", "Peak MiB")
-    table = Table(
-        "Graph layers at ten times the edges", *columns, "Ten times the edges", "Of proportional"
-    )
-    graphs = [make_graph(setup, 169_343, 2_300_000 * times, power_law=True) for times in (1, 10)]
-    planned = [bridge.Graph(graph.edge_index, graph.nodes) for graph in graphs]
-    x = leaf(setup, graphs[0].nodes, IN_CHANNELS)
-    grad = torch.randn_like(x)
+    """The first named graph, and ten times its edges on the same nodes and on ten times those."""
+    columns = ("Layer", "Graph", "ms", "Time ÷ proportional", "Peak MiB", "Peak ÷ proportional")
+    table = Table("Graph layers at ten times the edges", *columns)
+    sizes = [(1, 1), (1, 10), (10, 10)]
+    graphs = [make_graph(setup, 169_343 * n, 2_300_000 * e, power_law=True) for n, e in sizes]
+    cases = {
+        g.name: (leaf(setup, g.nodes, IN_CHANNELS), bridge.Graph(g.edge_index, g.nodes))
+        for g in graphs
+    }
+    small, *large = cases
     for name, make in LAYERS.items():
         ours = layer_like(make(8, 16).to(setup.device))
-        inputs = [x, *ours.parameters().values()]
-        small, large = (with_gradients(partial(ours.forward, x, g), inputs, grad) for g in planned)
-        t = setup.time({"small": small, "large": large})
-        cells: list[object] = []
-        for one, ten in (t["small"], t["large"]), (setup.peak_mib(small), setup.peak_mib(large)):
-            cells += [one, ten, f"{ten / one / 10:.2f}x"]
-        table.row(name, *cells)
+        runs = {
+            key: with_gradients(
+                partial(ours.forward, x, graph), [x, *ours.parameters().values()], x.detach()
+            )
+            for key, (x, graph) in cases.items()
+        }
+        t, peaks = setup.time(runs), {key: setup.peak_mib(run) for key, run in runs.items()}
+        for key in large:
+            time, peak = (f"{of[key] / of[small] / 10:.2f}x" for of in (t, peaks))
+            table.row(name, key, t[key], time, peaks[key], peak)
