@@ -15,8 +15,7 @@ struct Input {
   at::Tensor edge_weight;             ///< Of the first graph's edges, or undefined.
 };
 
-/// One of the five layers, with `out` channels in all. Attention scores see an edge's weight as a
-/// feature.
+/// One of the five layers, with `out` channels in all. Attention takes a weight as a feature.
 class GraphLayerImpl : public torch::nn::Module {
  public:
   GraphLayerImpl(const Recipe& recipe, int64_t in, int64_t out, int64_t heads, bool weighted) {

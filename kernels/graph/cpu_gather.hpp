@@ -1,6 +1,5 @@
 // For each row of a batch, the weighted sum of its neighbours' feature rows, kept in registers. It
-// can also take each neighbour's dot product with the row's own features, while that neighbour is
-// loaded.
+// can also take each neighbour's dot product with the row's own features, while that is loaded.
 #pragma once
 
 #include "graph/cpu_batch.hpp"

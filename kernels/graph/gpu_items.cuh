@@ -22,8 +22,7 @@ struct Item : Segment {
                      : static_cast<float*>(for_pieces) + piece * width;
   }
 
-  /// Stores `values` at `column` of the result: a row's as `T` and times `scale`, a piece's as they
-  /// are.
+  /// Stores `values` at `column`: a row's as `T` and times `scale`, and a piece's as they are.
   template <class T, int N>
   HEARTH_DEVICE void store(void* for_rows, void* for_pieces, int64_t width, int64_t column,
                            const Pack<float, N>& values, float scale = 1) const {

@@ -1,6 +1,5 @@
 // Backward on the GPU, in the two passes that params.hpp describes. The first shares a head among
-// lanes as forward does. The second needs no sums across lanes, so each thread works alone on its
-// pack.
+// lanes as forward does. The second needs no sums across lanes, so its threads work alone.
 #pragma once
 
 #include "graph_attention/gpu_scores.cuh"

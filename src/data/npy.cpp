@@ -1,5 +1,4 @@
-// NumPy's .npy format: a magic string, a version, the header's length, a Python dict, and the
-// values.
+// NumPy's .npy format: a magic string, a version, a length, a Python dict, and the values.
 #include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>
 #include <fcntl.h>

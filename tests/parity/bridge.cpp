@@ -123,8 +123,7 @@ hearth::nn::Edges edges_of(const c10::IValue& edges) {
   return edges.toCustomClass<BridgedGraph>()->graph;
 }
 
-/// Its `call` takes one or two tensors of features, a graph or an edge index, and the edges'
-/// tensors.
+/// Its `call` takes one or two tensors of features, a graph or edges, and the edges' tensors.
 template <class Layer, class Options>
 void bridge_layer(torch::Library& library, const char* name) {
   using Self = c10::intrusive_ptr<Bridged<Layer>>;

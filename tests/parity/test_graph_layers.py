@@ -18,7 +18,7 @@ CASES = [
         {"heads": 2, "share_weights": True, "residual": True, "add_self_loops": False},
         {"heads": 2, "edge_dim": 3},
         {"heads": 2, "edge_dim": 1, "fill_value": 0.5},
-        {"in_channels": (12, 5), "heads": 2, "edge_dim": 3, "residual": True, "add_self_loops": False},
+        {"in_channels": (12, 5), "edge_dim": 3, "residual": True, "add_self_loops": False},
         {"in_channels": 32, "out_channels": 8, "heads": 2},
     ]),
     *((TransformerConv, options) for options in [

@@ -15,11 +15,9 @@ struct GCNConvOptions {
 
   TORCH_ARG(int64_t, in_channels);
   TORCH_ARG(int64_t, out_channels);
-  /// Added loops weigh 2. As in PyG 2.7 that holds only beside `edge_weight`, which may be all
-  /// ones.
+  /// Added loops weigh 2. As in PyG 2.7 that needs `edge_weight`, which may be all ones.
   TORCH_ARG(bool, improved) = false;
-  /// It changes nothing: a `Graph` keeps its plan anyway, and a call never uses an earlier call's
-  /// graph.
+  /// It changes nothing: a `Graph` keeps its plan anyway, and a call uses its own graph.
   TORCH_ARG(bool, cached) = false;
   /// Gives each target exactly one loop. By default it follows `normalize`, which it needs.
   TORCH_ARG(std::optional<bool>, add_self_loops) = std::nullopt;

@@ -33,8 +33,7 @@ struct TransformerConvOptions {
   /// The width of edge features. With it the layer needs them, and without it refuses them.
   TORCH_ARG(std::optional<int64_t>, edge_dim) = std::nullopt;
   TORCH_ARG(bool, bias) = true;
-  /// Adds a projection of the targets' input, `lin_skip`. Without it that is kept, as in PyG, but
-  /// frozen.
+  /// Adds a projection of the targets' input, `lin_skip`. If off, that stays but is frozen.
   TORCH_ARG(bool, root_weight) = true;
 };
 

@@ -1,5 +1,4 @@
-// The sum, mean or maximum over each node's neighbours, fused: no tensor of edges x channels is
-// made.
+// The sum, mean or maximum over each node's neighbours, with no tensor of edges x channels.
 #pragma once
 
 #include <ATen/core/Tensor.h>

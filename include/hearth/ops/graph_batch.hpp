@@ -13,8 +13,7 @@ struct GraphData {
   at::Tensor y = {};  ///< The labels of the graph or of its nodes. A scalar counts as one row.
 };
 
-/// Graphs side by side, with no edge between them. Each tensor holds their rows one after the
-/// other.
+/// Graphs side by side, with no edge between them. Each tensor holds all their rows.
 struct HEARTH_API GraphBatch {
   Graph graph;
   Graph membership;  ///< A bipartite graph with an edge from each node to the graph that it is in.
@@ -28,12 +27,10 @@ struct HEARTH_API GraphBatch {
   [[nodiscard]] GraphBatch to(c10::Device device) const;
 };
 
-/// An optional tensor is given for all of the graphs or for none. An error names the graph at
-/// fault.
+/// An optional tensor is given for all graphs or for none. An error names the graph at fault.
 HEARTH_API GraphBatch batch_graphs(c10::ArrayRef<GraphData> graphs);
 
-/// The sum, mean or maximum of `x` [nodes, C] over each graph: [graphs, C], and zero for an empty
-/// one.
+/// The sum, mean or maximum of `x` [nodes, C] over each graph: [graphs, C]. An empty one gets 0.
 HEARTH_API at::Tensor global_pool(const at::Tensor& x, const GraphBatch& batch, Aggregation reduce);
 
 /// The same for any assignment of nodes to graphs, which this plans anew on each call.

@@ -1,5 +1,4 @@
-// Draws the neighbourhoods of a few nodes from a large graph. `NeighborSampler` does so step by
-// step.
+// Draws the neighbourhoods of a few nodes from a large graph, as `NeighborSampler` does.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -18,8 +17,7 @@ struct SampleOptions {
   /// number of layers.
   std::vector<int64_t> fanout = {};
   bool with_edge_ids = false;  ///< Fills in `SampledBatch::edge_ids`.
-  /// Plans each block's `with_self_loops()` in place of the block itself, for layers that add
-  /// loops.
+  /// Plans each block's `with_self_loops()` in its place, for layers that add loops.
   bool plan_self_loops = false;
 };
 
@@ -47,8 +45,7 @@ HEARTH_API SampledBatch sample_neighbors(const Graph& graph, const at::Tensor& s
 
 namespace detail {
 
-/// Throws unless `sample_neighbors` takes these arguments. Returns the ids as dense int64 on the
-/// CPU.
+/// Throws unless `sample_neighbors` takes these arguments. Returns an int64 copy of the ids.
 HEARTH_API at::Tensor checked_seed_nodes(const char* who, const Graph& graph,
                                          const at::Tensor& seed_nodes,
                                          const std::vector<int64_t>& fanout);

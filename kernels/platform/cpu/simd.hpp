@@ -194,8 +194,7 @@ HEARTH_INLINE void store(T* to, V value) {
   }
 }
 
-/// Lanes in 16 bytes. Shuffles within such a block are several times cheaper than those across
-/// blocks.
+/// Lanes in 16 bytes. Shuffles within such a block are far cheaper than those across two.
 inline constexpr int kBlockLanes = 4;
 
 /// In each block, the sums of neighbouring lanes of `a`, and then those of `b`.

@@ -30,8 +30,7 @@ std::string width_obstacle(const Tensor& x) {
   return {};
 }
 
-/// The arguments of a pass over one side of the graph, kept alive for as long as a kernel reads
-/// them.
+/// The arguments of a pass over one side of the graph, kept alive while a kernel reads them.
 class Traversal {
  public:
   Traversal(const GraphPlan& plan, GraphPlan::Side side, const Tensor& features, const Tensor& out)

@@ -13,8 +13,7 @@ namespace hearth {
 namespace detail {
 namespace {
 
-/// The weights of `graph.with_self_loops()`. Of several loops on a node the last one counts, as in
-/// PyG.
+/// The weights of `graph.with_self_loops()`. As in PyG, only a node's last loop counts.
 Tensor with_loop_weights(const Graph& graph, const Tensor& weights, double added) {
   const Tensor& edges = graph.edge_index();
   const int64_t count = graph.num_edges();

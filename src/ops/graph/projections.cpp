@@ -11,8 +11,7 @@ namespace {
 
 const OpName kGraphProjection("graph_projection");
 
-/// Multiplies with Hearth's GEMM or with LibTorch's. While a graph is recorded it is always
-/// LibTorch's.
+/// Multiplies with Hearth's GEMM or with LibTorch's. In grad mode it is always LibTorch's.
 class Multiplier {
  public:
   explicit Multiplier(bool own) : gemm_(own ? Gemm::on_cpu() : Gemm::of_libtorch()) {}

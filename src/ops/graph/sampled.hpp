@@ -6,8 +6,7 @@
 namespace hearth::detail {
 
 struct SampledBlocks {
-  /// A block of `whole` whose sources have the ids `nodes` there. It neither checks nor copies
-  /// `edges`.
+  /// A block of `whole` whose sources have the ids `nodes` there. It takes `edges` unchecked.
   static Graph make(const Graph& whole, const at::Tensor& nodes, at::Tensor edges, int64_t num_dst);
 
   /// Each source's in-degree in the whole graph, which counts one loop if the block has been given

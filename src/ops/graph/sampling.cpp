@@ -125,8 +125,7 @@ struct Hop {
   Tensor edge_ids;  ///< [E], if asked for.
 };
 
-/// Where the edges of each of `count` nodes start among those of the hop, and where the last ones
-/// end.
+/// Where the edges of each of `count` nodes start in the hop, and where the last ones end.
 std::vector<int64_t> edge_starts(const Adjacency& graph, const int64_t* ids, int64_t count,
                                  int64_t fanout) {
   std::vector<int64_t> starts(count + 1);

@@ -1,5 +1,4 @@
-// GATv2's and the graph transformer's aggregation above the kernels: the public ops and their
-// checks.
+// GATv2's and the graph transformer's aggregation: the public ops and their checks.
 #include <ATen/ops/leaky_relu.h>
 #include <hearth/ops/graph_attention.hpp>
 

@@ -65,8 +65,7 @@ inline void check_features(const char* layer, const char* side, const at::Tensor
 
 /// The features of a call's sources and of its targets, checked against the graph and the options.
 struct Sides {
-  /// `given_dst` and `is_pair` are those of `NodeFeatures`. Missing targets become zeros like
-  /// `like`.
+  /// The features come as in `NodeFeatures`. Missing targets are zeros like `like`.
   template <class Options>
   Sides(const char* layer, const at::Tensor& x, const at::Tensor& given_dst, bool is_pair,
         const Graph& graph, const Options& options, const at::Tensor& like)
@@ -134,8 +133,7 @@ inline at::Tensor in_full_precision(const at::Tensor& t, const at::Tensor& featu
   return t.to(features.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
 }
 
-/// A sum over neighbours commutes with a projection. This says whether projecting first is less
-/// work.
+/// A sum over neighbours commutes with a projection. Is projecting first less work?
 inline bool projects_first(const at::Tensor& x, const Graph& graph, int64_t out_channels) {
   if (x.layout() != at::kStrided) return true;
   constexpr int64_t kProductsPerGather =
