@@ -35,6 +35,11 @@ def csr_of(graph: Graph, values: Tensor | None = None) -> Tensor:
     return torch.sparse_csr_tensor(starts, sources, values, (graph.nodes, graph.nodes))
 
 
+def with_weights_joined(results: Sequence[Tensor]) -> list[Tensor]:
+    """The gradient of the keys' bias is only rounding, so the weights count as one vector."""
+    return [*results[:2], torch.cat([grad.flatten() for grad in results[1:]])]
+
+
 def checked(
     setup: Setup,
     forwards: dict[str, Callable[[], Tensor]],
@@ -48,11 +53,7 @@ def checked(
         forwards = forwards | {"compiled": torch.compile(forwards["eager"], dynamic=False)}
     runs = {name: with_gradients(forward, inputs, grad) for name, forward in forwards.items()}
     for run in runs.values():
-        results = run()
-        # The gradient of the keys' bias is only rounding, so the weights count as one vector.
-        check_same(
-            *([*r[:2], torch.cat([g.flatten() for g in r[1:]])] for r in (expected, results))
-        )
+        check_same(with_weights_joined(expected), with_weights_joined(run()))
     return dict(runs)
 
 

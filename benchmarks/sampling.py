@@ -76,7 +76,7 @@ def epochs(setup: Setup, data: Dataset, ask: Callable[[str], None]) -> None:
         eager = [on_block(peer) for peer in peers]
         check_same([data.logits(layers, 0, True)], [data.logits(eager, 0, False)])
         parameters = [p for layer in ours for p in layer.parameters().values()]
-        contestants = {
+        contestants: dict[str, Work] = {
             "hearth": data.epoch(layers, parameters, loops=True),
             "pyg": partial(ask, kind.__name__),
             "eager": data.epoch(eager, list(peers.parameters()), loops=False),

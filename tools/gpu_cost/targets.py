@@ -49,7 +49,7 @@ def graph_attention(*kernels: str) -> tuple[str, ...]:
     return tuple(f"graph_attention::{k}<float, 4, {form}{n}>" for k in kernels for n in (0, 1))
 
 
-EDGE_LOOPS = GAT_BACKWARD + NEIGHBOR_SUM + NEIGHBOR_MAX
+EDGE_LOOPS: tuple[str, ...] = GAT_BACKWARD + NEIGHBOR_SUM + NEIGHBOR_MAX
 EDGE_LOOPS += graph_attention("Attend", "BackwardByTarget", "BackwardBySource")
 
 CODE_TARGETS = (
