@@ -10,7 +10,7 @@ namespace hearth {
 
 namespace detail {
 class GraphCache;
-struct SampledBlocks;
+struct GraphAccess;
 }  // namespace detail
 
 /// A directed graph that is validated once. On first use it makes its plan: the edges in CSR form,
@@ -61,7 +61,7 @@ class HEARTH_API Graph {
 
  private:
   friend class detail::GraphCache;
-  friend struct detail::SampledBlocks;
+  friend struct detail::GraphAccess;
 
   /// A graph of `edge_index` on the same nodes, checked as by the constructor. If the edges equal
   /// this graph's, the result shares its plan.

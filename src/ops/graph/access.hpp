@@ -5,9 +5,10 @@
 
 namespace hearth::detail {
 
-struct SampledBlocks {
+struct GraphAccess {
   /// A block of `whole` whose sources have the ids `nodes` there. It takes `edges` unchecked.
-  static Graph make(const Graph& whole, const at::Tensor& nodes, at::Tensor edges, int64_t num_dst);
+  static Graph sampled_block(const Graph& whole, const at::Tensor& nodes, at::Tensor edges,
+                             int64_t num_dst);
 
   /// Each source's in-degree in the whole graph, which counts one loop if the block has been given
   /// loops. Undefined unless the block was sampled.

@@ -6,8 +6,8 @@
 #include <ATen/ops/where.h>
 #include <hearth/ops/aggregate.hpp>
 
+#include "ops/graph/access.hpp"
 #include "ops/graph/plan.hpp"
-#include "ops/graph/sampled.hpp"
 
 namespace hearth {
 namespace detail {
@@ -60,7 +60,7 @@ at::Tensor gcn_aggregate(const at::Tensor& x, const Graph& graph,
   const at::ScalarType type = detail::accumulator_type(x.scalar_type());
   const bool loops = options.add_self_loops;
   const Graph used = loops ? graph.with_self_loops() : graph;
-  Tensor degrees = detail::SampledBlocks::whole_degrees(used);
+  Tensor degrees = detail::GraphAccess::whole_degrees(used);
   Tensor weights;
   if (degrees.defined()) {
     TORCH_CHECK(!options.edge_weight.defined(),

@@ -4,8 +4,8 @@
 #include <hearth/ops/graph.hpp>
 
 #include "ops/cached.hpp"
+#include "ops/graph/access.hpp"
 #include "ops/graph/plan.hpp"
-#include "ops/graph/sampled.hpp"
 #include "ops/support.hpp"
 
 namespace hearth {
@@ -203,8 +203,8 @@ const std::vector<at::Tensor>& Graph::plan() const {
   });
 }
 
-Graph detail::SampledBlocks::make(const Graph& whole, const at::Tensor& nodes, at::Tensor edges,
-                                  int64_t num_dst) {
+Graph detail::GraphAccess::sampled_block(const Graph& whole, const at::Tensor& nodes,
+                                         at::Tensor edges, int64_t num_dst) {
   const at::Tensor& table = whole.state_->degree_table.get(whole.device(), [&] {
     const at::Tensor degrees = whole.in_degrees();
     const at::Tensor targets = whole.edge_index()[1];
@@ -215,7 +215,7 @@ Graph detail::SampledBlocks::make(const Graph& whole, const at::Tensor& nodes, a
                                               std::nullopt, WholeDegrees{table, nodes.clone()}));
 }
 
-at::Tensor detail::SampledBlocks::whole_degrees(const Graph& block) {
+at::Tensor detail::GraphAccess::whole_degrees(const Graph& block) {
   const WholeDegrees& degrees = block.state_->whole_degrees;
   if (!degrees.table.defined()) return {};
   block.state_->made.join();

@@ -7,8 +7,8 @@
 #include <bit>
 #include <numeric>
 
+#include "ops/graph/access.hpp"
 #include "ops/graph/plan.hpp"
-#include "ops/graph/sampled.hpp"
 #include "platform/cpu/parallel.hpp"
 
 namespace hearth {
@@ -256,9 +256,9 @@ SampledBatch sample_neighbors(const Graph& graph, const at::Tensor& seed_nodes,
                      .edge_ids = options.with_edge_ids ? at::cat(edge_ids) : Tensor()};
   std::ranges::copy(nodes.ids(), batch.nodes.mutable_data_ptr<int64_t>());
   for (size_t hops = edges.size(); hops > 0; --hops) {
-    const Graph block =
-        detail::SampledBlocks::make(graph, batch.nodes.narrow(0, 0, found[hops + 1]),
-                                    at::cat(at::TensorList(edges).slice(0, hops), 1), found[hops]);
+    const Graph block = detail::GraphAccess::sampled_block(
+        graph, batch.nodes.narrow(0, 0, found[hops + 1]),
+        at::cat(at::TensorList(edges).slice(0, hops), 1), found[hops]);
     static_cast<void>((options.plan_self_loops ? block.with_self_loops() : block).plan());
     batch.blocks.push_back(block);
   }
