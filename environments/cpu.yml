@@ -23,6 +23,8 @@ dependencies:
   - gtest=1.18
   - libboost-devel=1.91
   - pytest=9.1
+  - scikit-build-core>=0.11
+  - python-build
   - clang-tools=22.1
   - clang-22 # for the builtin headers that clang-tidy needs, and with the next for fuzzing
   - compiler-rt22
