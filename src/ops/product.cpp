@@ -60,9 +60,7 @@ Tensor TiledProduct::multiply(const SparseEntries& a, int64_t rows, const Tensor
 
 const char* direct_read_obstacle(const Tensor& tensor) {
   if (!tensor.is_cpu()) return "its kernel is for the CPU";
-  // A trace would not see what a kernel writes.
-  if (!holds_data(tensor) || at::tracer::impl::is_dispatch_enabled())
-    return "its kernel cannot be traced";
+  if (is_traced(tensor)) return "its kernel cannot be traced";
   const bool batched = tensor.layout() == at::kStrided && !tensor.has_storage();
   if (batched || tensor._fw_grad(/*level=*/0).defined())
     return "its kernel has no rule for vmap or forward AD";

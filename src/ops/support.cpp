@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 #include <ATen/record_function.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <hearth/detail/huge_pages.hpp>
 #include <hearth/ops/detail/device_backend.hpp>
 
@@ -87,6 +88,12 @@ void ArgumentCheck::shape(const char* name, const Tensor& tensor, c10::SymIntArr
 
 void ArgumentCheck::probability(const char* name, double p) const {
   TORCH_CHECK(p >= 0 && p <= 1, op_, ": ", name, " is ", p, "; expected a value from 0 to 1");
+}
+
+bool is_traced(const Tensor& tensor) {
+  using c10::impl::TorchDispatchModeKey;
+  return !holds_data(tensor) || at::tracer::impl::is_dispatch_enabled() ||
+         c10::impl::TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY).has_value();
 }
 
 Tensor read_on_host(const Tensor& tensor) {

@@ -29,6 +29,9 @@ inline bool holds_data(const Tensor& tensor) {
   return !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
+/// Whether a tracer records this call. It would miss what is written outside LibTorch's ops.
+bool is_traced(const Tensor& tensor);
+
 /// float64 for float64, and float32 for the rest.
 inline at::ScalarType accumulator_type(at::ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;

@@ -27,6 +27,9 @@ struct Attention {
   double dropout_p = 0;
   Tensor seed = {};
   Tensor bias_source = {};  ///< See `link_to_source`.
+  /// If not empty, the mask is not planned yet: these and `plan` are `decode_mask`'s arguments. A
+  /// trace holds such a call, since none of its sizes depends on values.
+  std::vector<int64_t> mask_steps = {};
 
   struct Results {
     Tensor out = {};
@@ -43,7 +46,8 @@ struct Attention {
                        {"seed", &Attention::seed}},
             .attributes = {{"plan", &Attention::plan},
                            {"scale", &Attention::scale},
-                           {"dropout_p", &Attention::dropout_p}},
+                           {"dropout_p", &Attention::dropout_p},
+                           {"mask_steps", &Attention::mask_steps}},
             .results = {{"out", &Results::out, Gradient::Always, Saved::Yes},
                         {"stats", &Results::stats, Gradient::None, Saved::Yes}},
             .composite_backward = &Attention::composite_backward,
@@ -54,6 +58,8 @@ struct Attention {
   [[nodiscard]] MaskPlan mask() const { return {{"sparse_attention", "q", q}, plan}; }
 
   // In op.cpp.
+  /// The same call with `mask_steps` turned into a plan.
+  [[nodiscard]] Attention planned() const;
   void autocast();
   void check() const;
   /// As `check`, for a mask of [batch, heads, queries, keys] that is not planned yet.

@@ -224,6 +224,7 @@ Attention::Results Attention::empty_results(const at::TensorOptions& options) co
 }
 
 void Attention::forward(const KernelLaunch& launch, const Results& results) const {
+  if (!mask_steps.empty()) return planned().forward(launch, results);
   if (is_empty(*this)) {
     results.out.zero_();
     results.stats.zero_();
@@ -236,22 +237,23 @@ void Attention::forward(const KernelLaunch& launch, const Results& results) cons
 }
 
 Attention Attention::backward(const KernelLaunch& launch, const Backward<Attention>& given) const {
+  if (!mask_steps.empty()) return planned().backward(launch, given);
   if (is_empty(*this)) return {};
   const bool wants_bias = given.wants(&Attention::bias);
   Attention fitted = *this;
   if (wants_bias) fitted.plan = plan_for_bias_gradient(*this);
-  const MaskPlan planned = fitted.mask();
+  const MaskPlan fitted_mask = fitted.mask();
   const at::ScalarType accumulator = accumulator_type(q.scalar_type());
 
   Attention grads{.q = empty_heads_like(q), .k = empty_heads_like(k), .v = empty_heads_like(v)};
   Tensor grad_scores;  // A block for each entry of the plan.
   if (wants_bias) {
-    const kernels::attention::Plan p = planned.for_kernel(q.size(2));
+    const kernels::attention::Plan p = fitted_mask.for_kernel(q.size(2));
     grad_scores = q.new_zeros(
         {q.size(0) / p.batch, q.size(1) / p.heads, p.repeats, p.entries, kBlock, kBlock},
         accumulator);
   }
-  const KernelCall call(fitted, planned, launch, /*backward=*/true);
+  const KernelCall call(fitted, fitted_mask, launch, /*backward=*/true);
   const RowLayout& rows = call.rows();
   const Tensor grad_out = rows.input(given.grad.out);
   const Tensor out = rows.input(given.saved.out);
@@ -265,7 +267,7 @@ Attention Attention::backward(const KernelLaunch& launch, const Backward<Attenti
   RowLayout::deliver(grads.q, grad_q);
   RowLayout::deliver(grads.k, grad_k);
   RowLayout::deliver(grads.v, grad_v);
-  if (wants_bias) grads.bias = bias_gradient(grad_scores, planned, bias);
+  if (wants_bias) grads.bias = bias_gradient(grad_scores, fitted_mask, bias);
   return grads;
 }
 

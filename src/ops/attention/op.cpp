@@ -2,12 +2,24 @@
 #include <hearth/ops/attention.hpp>
 
 #include "ops/attention/attention.hpp"
+#include "ops/attention/encoded_mask.hpp"
 #include "ops/attention/expanded.hpp"
 
 namespace hearth {
 namespace detail {
 
 const OpName kSparseAttention("sparse_attention");
+
+Attention Attention::planned() const {
+  if (mask_steps.empty()) return *this;
+  TORCH_CHECK(holds_data(q),
+              "sparse_attention: the composite path reads the mask, so it cannot be compiled");
+  Attention call = *this;
+  call.plan = decode_mask(mask_steps, plan).plan(q.size(2), k.size(2), q.device());
+  call.mask_steps.clear();
+  call.check();
+  return call;
+}
 
 void Attention::autocast() {
   for (Tensor* t : {&q, &k, &v}) *t = to_autocast_type(*t);
@@ -18,7 +30,7 @@ void Attention::autocast() {
   if (!cast.is_same(narrow)) bias = cast.expand_symint(bias.sym_sizes());
 }
 
-void Attention::check_against(c10::SymIntArrayRef planned) const {
+void Attention::check_against(c10::SymIntArrayRef mask_sizes) const {
   const ArgumentCheck check("sparse_attention", "q", q);
   check.rank("q", q, 4, "[batch, heads, queries, head size]");
   check.same_type("k", k);
@@ -37,8 +49,8 @@ void Attention::check_against(c10::SymIntArrayRef planned) const {
            std::equal(sizes.rbegin(), sizes.rend(), scores.rbegin(),
                       [](const c10::SymInt& a, const c10::SymInt& b) { return a == b || a == 1; });
   };
-  TORCH_CHECK(broadcasts(planned) && planned.back() == scores.back(),
-              "sparse_attention: the mask is for ", planned, "; expected ",
+  TORCH_CHECK(broadcasts(mask_sizes) && mask_sizes.back() == scores.back(),
+              "sparse_attention: the mask is for ", mask_sizes, "; expected ",
               c10::SymIntArrayRef(scores), ", where any of the first three may be 1");
   if (bias.defined()) {
     check.same_or_accumulator_type("bias", bias);
@@ -49,8 +61,9 @@ void Attention::check_against(c10::SymIntArrayRef planned) const {
 }
 
 void Attention::check() const {
-  const MaskPlan planned = mask();
-  check_against({planned.batch(), planned.heads(), planned.queries(), planned.keys()});
+  if (!mask_steps.empty()) return check_against({1, 1, 1, k.dim() == 4 ? k.sym_size(2) : 0});
+  const MaskPlan sizes = mask();
+  check_against({sizes.batch(), sizes.heads(), sizes.queries(), sizes.keys()});
 }
 
 std::string Attention::obstacle() const {
@@ -61,13 +74,13 @@ std::string Attention::obstacle() const {
 }
 
 Attention::Results Attention::composite() const {
-  Attention narrow = *this;
+  Attention narrow = planned();
   narrow.bias = unexpanded(bias);
   return {.out = attention_composite(narrow)};
 }
 
 Attention Attention::composite_backward(const Results& grad) const {
-  const std::vector<Tensor> grads = attention_composite_gradients(*this, grad.out);
+  const std::vector<Tensor> grads = attention_composite_gradients(planned(), grad.out);
   return {.q = grads[0], .k = grads[1], .v = grads[2], .bias = grads[3]};
 }
 
@@ -123,25 +136,49 @@ double default_scale(int64_t width) {
   return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width, 1)));
 }
 
-Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList plan,
-              const OptionalTensor& bias, std::optional<double> scale, double dropout_p) {
-  Attention call = prepared(Attention{.q = q,
-                                      .k = k,
-                                      .v = v,
-                                      .plan = plan.vec(),
-                                      .bias = or_undefined(bias),
-                                      .dropout_p = dropout_p});
+Tensor run_attention(Attention given, std::optional<double> scale) {
+  Attention call = prepared(std::move(given));
   const NoAutocast no_autocast;
   call.bias = unexpanded_if_constant(call.bias);
-  call.scale = scale.value_or(default_scale(q.sym_size(3).guard_int(__FILE__, __LINE__)));
-  if (libtorch_may_take(call.q)) {
-    const MaskSource mask{.band = holds_data(q) ? call.mask().band(q.size(2)) : std::nullopt,
-                          .plan = [tensors = call.plan] { return tensors; }};
+  call.scale = scale.value_or(default_scale(call.q.sym_size(3).guard_int(__FILE__, __LINE__)));
+  if (call.mask_steps.empty() && libtorch_may_take(call.q)) {
+    const MaskSource mask{
+        .band = holds_data(call.q) ? call.mask().band(call.q.size(2)) : std::nullopt,
+        .plan = [tensors = call.plan] { return tensors; }};
     if (Tensor out = attention_in_libtorch(call, mask); out.defined()) return out;
   }
-  call.seed = draw_seed(dropout_p, q);
+  call.seed = draw_seed(call.dropout_p, call.q);
   call.bias_source = link_to_source(call.bias);
   return run_on(path_for(kSparseAttention, call), call).out;
+}
+
+Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList plan,
+              const OptionalTensor& bias, std::optional<double> scale, double dropout_p) {
+  return run_attention({.q = q,
+                        .k = k,
+                        .v = v,
+                        .plan = plan.vec(),
+                        .bias = or_undefined(bias),
+                        .dropout_p = dropout_p},
+                       scale);
+}
+
+Tensor attend_with_encoded_mask(const Tensor& q, const Tensor& k, const Tensor& v,
+                                at::IntArrayRef mask_steps, at::TensorList mask_tensors,
+                                const OptionalTensor& bias, std::optional<double> scale,
+                                double dropout_p) {
+  if (!is_traced(q)) {
+    return sparse_attention(q, k, v, decode_mask(mask_steps, mask_tensors),
+                            {or_undefined(bias), scale, dropout_p});
+  }
+  return run_attention({.q = q,
+                        .k = k,
+                        .v = v,
+                        .plan = mask_tensors.vec(),
+                        .bias = or_undefined(bias),
+                        .dropout_p = dropout_p,
+                        .mask_steps = mask_steps.vec()},
+                       scale);
 }
 
 /// Hands a call to LibTorch before its mask is planned. Undefined if the call stays with Hearth.
@@ -167,6 +204,10 @@ const PublicOp kSparseAttentionOp(
     "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor[] plan, Tensor? bias=None, "
     "float? scale=None, float dropout_p=0.0) -> Tensor",
     attend, {at::Tag::nondeterministic_seeded});
+const PublicOp kMaskedAttentionOp(
+    "_masked_attention(Tensor q, Tensor k, Tensor v, int[] mask_steps, Tensor[] mask_tensors, "
+    "Tensor? bias, float? scale, float dropout_p) -> Tensor",
+    attend_with_encoded_mask, {at::Tag::nondeterministic_seeded});
 
 }  // namespace
 }  // namespace detail

@@ -2,27 +2,12 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <torch/library.h>
 
 #include <bit>
 
 #include "ops/cached.hpp"
 
 namespace hearth::detail {
-namespace {
-
-std::vector<Tensor> mask_plan(const Tensor& mask) {
-  const Rule rule = array_rule(mask, 1, /*copy=*/false);
-  return plan_mask(*rule, mask.size(-2), mask.size(-1), mask.device());
-}
-
-std::vector<Tensor> window_plan(int64_t q_len, int64_t k_len, std::optional<int64_t> left,
-                                std::optional<int64_t> right, std::optional<c10::Device> device) {
-  return plan_mask(*window_rule(left, right, Alignment::BottomRight), q_len, k_len,
-                   device.value_or(at::kCPU));
-}
-
-}  // namespace
 
 void check_lengths(const MaskRule& rule, int64_t queries, int64_t keys) {
   TORCH_CHECK(std::min(queries, keys) >= 0 &&
@@ -60,6 +45,34 @@ void MaskPlan::append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int
   // Contiguous strides would overflow.
   plan.push_back(
       at::empty_strided(sizes, std::array<int64_t, kFactCount>{}, plan[kBits].options()));
+}
+
+std::vector<int64_t> MaskPlan::data_dependent_sizes(at::TensorList plan) {
+  const Tensor& facts = plan[kFacts];
+  return {plan[Blocks].size(0), facts.size(BitWords), facts.size(Low), facts.size(High)};
+}
+
+std::vector<Tensor> MaskPlan::empty(const Tensor& like, c10::SymIntArrayRef mask_sizes,
+                                    c10::SymIntArrayRef data_dependent) {
+  const c10::SymInt& entries = data_dependent[0];
+  std::array<c10::SymInt, kFactCount> facts{};
+  std::ranges::copy(mask_sizes, facts.begin() + Batch);
+  facts[BitWords] = data_dependent[1];
+  facts[Low] = data_dependent[2];
+  facts[High] = data_dependent[3];
+  const auto array = [&](const c10::SymInt& size, at::ScalarType type) {
+    return like.new_empty_symint({size}, type);
+  };
+  std::vector<Tensor> plan;
+  for (const Fact length : {Queries, Keys}) {
+    const c10::SymInt lists = facts[Batch] * facts[Heads] * blocks_in(facts[length]);
+    plan.insert(plan.end(),
+                {array(lists + 1, at::kLong), array(entries, at::kInt), array(entries, at::kInt)});
+  }
+  plan.push_back(array(facts[BitWords], at::kLong));
+  plan.push_back(
+      like.new_empty_strided_symint(facts, std::array<c10::SymInt, kFactCount>{}, at::kLong));
+  return plan;
 }
 
 std::optional<Band> MaskPlan::band(int64_t call_queries) const {
@@ -102,7 +115,7 @@ MaskPlan::MaskPlan(const ArgumentCheck& check, at::TensorList tensors) : tensors
     const at::ScalarType type = i >= kBits || i % kArrays == Offsets ? at::kLong : at::kInt;
     TORCH_CHECK(tensors[i].scalar_type() == type &&
                     tensors[i].dim() == (i == kFacts ? kFactCount : 1) &&
-                    tensors[i].is_contiguous(),
+                    (!holds_data(tensors[i]) || tensors[i].is_contiguous()),
                 check.op(), ": tensor ", i, " of the plan has the wrong type or layout", kAdvice);
   }
   for (const Side side : {ByQuery, ByKey}) {
@@ -138,14 +151,6 @@ kernels::attention::Plan MaskPlan::for_kernel(int64_t call_queries) const {
           .heads = heads().expect_int(),
           .query_blocks = blocks_in(queries()).expect_int(),
           .repeats = repeats(call_queries).expect_int()};
-}
-
-TORCH_LIBRARY_FRAGMENT(hearth, m) {
-  m.def("mask_plan(Tensor mask) -> Tensor[]");
-  m.def(
-      "window_plan(int q_len, int k_len, int? left, int? right, Device? device=None) -> Tensor[]");
-  m.impl("mask_plan", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(mask_plan));
-  m.impl("window_plan", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(window_plan));
 }
 
 }  // namespace hearth::detail

@@ -46,6 +46,13 @@ class MaskPlan {
   static void append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int64_t queries,
                            int64_t keys, const std::optional<Band>& band);
 
+  /// For `TracedPlanner`: the entries, the words of bits, and the band's two ends.
+  static constexpr int64_t kDataDependentSizes = 4;
+  static std::vector<int64_t> data_dependent_sizes(at::TensorList plan);
+  /// A plan without values, for a mask of [batch, heads, queries, keys].
+  static std::vector<Tensor> empty(const Tensor& like, c10::SymIntArrayRef mask_sizes,
+                                   c10::SymIntArrayRef data_dependent);
+
   [[nodiscard]] const Tensor& get(Side side, Array array) const {
     return tensors_[static_cast<size_t>(side) * kArrays + array];
   }

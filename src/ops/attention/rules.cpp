@@ -17,9 +17,6 @@ using kernels::attention::kBlock;
 using planning::Program;
 using StepKind = planning::Step::Kind;
 
-/// Farther than any length, and safe to add to one.
-constexpr int64_t kUnbounded = int64_t{1} << 40;
-
 /// Documents and block layouts exist to skip blocks, so they are taken to keep one in this many.
 constexpr int64_t kLikelySparseness = 4;
 
@@ -318,18 +315,22 @@ Rule padding_rule(const Tensor& lengths) {
   return std::make_shared<PaddingRule>(lengths);
 }
 
-Rule array_rule(const Tensor& keep, int64_t size, bool copy) {
-  check_count("size", size);
+void check_mask_array(const Tensor& keep) {
   TORCH_CHECK(keep.defined() && keep.layout() == at::kStrided,
               "AttentionMask: expected a dense bool tensor");
   TORCH_CHECK(keep.scalar_type() == at::kBool, "AttentionMask: the mask has type ",
               keep.scalar_type(),
               "; pass a bool tensor where true keeps, or pass additive scores as the bias");
   TORCH_CHECK(keep.dim() == 2 || keep.dim() == 4, "AttentionMask: the mask has shape ",
-              keep.sizes(), "; pass [Lq, Lk] or [B, H, Lq, Lk]",
+              keep.sym_sizes(), "; pass [Lq, Lk] or [B, H, Lq, Lk]",
               keep.dim() == 3
                   ? ": mask.unsqueeze(1) for one per sample, or mask.unsqueeze(0) for one per head"
                   : "");
+}
+
+Rule array_rule(const Tensor& keep, int64_t size, bool copy) {
+  check_count("size", size);
+  check_mask_array(keep);
   const Tensor array = keep.dim() == 2 ? keep.unsqueeze(0).unsqueeze(0) : keep;
   return std::make_shared<ArrayRule>(array, size, copy);
 }

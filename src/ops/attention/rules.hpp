@@ -15,6 +15,9 @@ using kernels::planning::Cover;
 using kernels::planning::MaskPlane;
 using kernels::planning::Span;
 
+/// Farther than any length, and safe to add to one.
+inline constexpr int64_t kUnbounded = int64_t{1} << 40;
+
 /// Query i sees the keys from `i + low` to `i + high`. Both lie from -queries to keys, in order.
 struct Band {
   int64_t low;
@@ -75,6 +78,9 @@ using Rule = std::shared_ptr<const MaskRule>;
 struct MaskAccess {
   static const MaskRule& rule(const AttentionMask& mask);
 };
+
+/// Throws unless `keep` has the type and the rank of a mask.
+void check_mask_array(const at::Tensor& keep);
 
 // These validate their arguments. attention_mask.hpp says what each one keeps.
 Rule window_rule(std::optional<int64_t> left, std::optional<int64_t> right, Alignment alignment);

@@ -20,6 +20,8 @@ class BufferedSum : public torch::autograd::Function<BufferedSum> {
  public:
   static Tensor forward(AutogradContext* context, const Tensor& rows, const OptionalTensor& bias) {
     context->saved_data["bias"] = given(bias) && bias->requires_grad();
+    if (!holds_data(rows))
+      return given(bias) ? rows.add(bias->to(rows.scalar_type())) : rows.clone();
     Tensor out = new_buffer(rows.sym_sizes(), rows.options());
     return given(bias) ? at::add_out(out, rows, bias->to(rows.scalar_type())) : out.copy_(rows);
   }
@@ -56,7 +58,7 @@ Tensor full_precision_linear(const Tensor& x, const Tensor& weight) {
 
 /// `scores` holds one side's heads, or both sides'.
 GatProjection split_sides(const Tensor& features, const Tensor& scores, int64_t heads) {
-  if (scores.size(1) == heads) return {features, scores, Tensor()};
+  if (scores.sym_size(1) == heads) return {features, scores, Tensor()};
   const std::vector<Tensor> sides = scores.split(heads, 1);
   return {features, sides[0], sides[1]};
 }
@@ -72,7 +74,7 @@ Tensor project_linear(const Tensor& x, const Tensor& weight) {
 Tensor project_scores(const Tensor& x, const Tensor& weight, const Tensor& attention) {
   // A float32 copy of a wide half-precision `x` costs a GPU more than its projection.
   if (is_gpu(x.device()) && x.scalar_type() != accumulator_type(x.scalar_type()) &&
-      2 * x.size(1) >= weight.size(0)) {
+      x.sym_size(1) * 2 >= weight.sym_size(0)) {
     return gat_project(x, weight, attention, Tensor()).score_src;
   }
   return full_precision_linear(x, folded_weight(weight, attention));
@@ -84,10 +86,10 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
   const bool is_dense = x.layout() == at::kStrided;
   const bool rounded = weight.scalar_type() != at::kDouble && is_autocast_on(weight.device());
   // Scores come from the input or from its projection, whichever is less to read.
-  const bool scores_from_x = is_dense && x.size(1) <= 2 * weight.size(0);
-  const bool tiled =
-      is_dense && takes_tiled_product(kGatProjection, projection_obstacle(x, weight),
-                                      /*faster=*/scores_from_x && x.size(0) >= kLeastOwnRows);
+  const bool scores_from_x = is_dense && x.sym_size(1) <= weight.sym_size(0) * 2;
+  const bool tiled = is_dense && takes_tiled_product(kGatProjection, projection_obstacle(x, weight),
+                                                     /*faster=*/scores_from_x && holds_data(x) &&
+                                                         x.size(0) >= kLeastOwnRows);
   if (is_gpu(x.device())) {
     const Tensor features = project_linear(x, weight);
     auto [score_src, score_dst] =

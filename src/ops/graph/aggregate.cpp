@@ -1,5 +1,5 @@
 // The sum, mean and maximum over neighbours. skeleton/op.hpp says what the ops' members are for.
-#include <hearth/ops/aggregate.hpp>
+#include "ops/graph/aggregate.hpp"
 
 #include "aggregate/params.hpp"
 #include "ops/graph/composite.hpp"
@@ -301,14 +301,19 @@ const PublicOp kNeighborAggregateOp(
     run_neighbor_aggregate);
 
 }  // namespace
+
+Tensor aggregate_planned(const Tensor& x, at::TensorList plan,
+                         const NeighborAggregateOptions& options) {
+  return kNeighborAggregateOp(x, plan, kReduceNames.at(static_cast<size_t>(options.reduce)),
+                              if_defined(options.edge_weight), if_defined(options.source_scale),
+                              if_defined(options.target_scale));
+}
+
 }  // namespace detail
 
 at::Tensor neighbor_aggregate(const at::Tensor& x, const Graph& graph,
                               const NeighborAggregateOptions& options) {
-  return detail::kNeighborAggregateOp(
-      x, graph.plan(), detail::kReduceNames.at(static_cast<size_t>(options.reduce)),
-      detail::if_defined(options.edge_weight), detail::if_defined(options.source_scale),
-      detail::if_defined(options.target_scale));
+  return detail::aggregate_planned(x, graph.plan(), options);
 }
 
 }  // namespace hearth

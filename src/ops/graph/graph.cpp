@@ -171,11 +171,12 @@ Graph Graph::with_self_loops() const {
     const at::Tensor& kept = state_->non_loops();
     const at::Tensor& edges = state_->read_edges();
     const at::Tensor others = kept.defined() ? edges.index_select(1, kept) : edges;
-    const at::Tensor loops = at::arange(num_dst(), others.options()).expand({2, -1});
+    const int64_t count = std::min(num_src(), num_dst());
+    const at::Tensor loops = at::arange(count, others.options()).expand({2, -1});
     std::optional<detail::EdgeCensus> census = state_->census;
     if (census) {
       census->hubs = census->hubs_with_self_loops;
-      census->loops = num_dst();
+      census->loops = count;
     }
     WholeDegrees degrees = state_->whole_degrees;
     degrees.row = WholeDegrees::WithSelfLoops;
@@ -202,6 +203,13 @@ const std::vector<at::Tensor>& Graph::plan() const {
                               census ? std::optional(census->hubs) : std::nullopt);
   });
 }
+
+Graph detail::GraphAccess::overlapping(const at::Tensor& edge_index, int64_t num_src,
+                                       int64_t num_dst) {
+  return Graph(Graph::State::make(edge_index, num_src, num_dst, Kind::Block));
+}
+
+at::Tensor detail::GraphAccess::non_loops(const Graph& graph) { return graph.state_->non_loops(); }
 
 Graph detail::GraphAccess::sampled_block(const Graph& whole, const at::Tensor& nodes,
                                          at::Tensor edges, int64_t num_dst) {

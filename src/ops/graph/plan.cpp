@@ -8,7 +8,6 @@
 #include <ATen/ops/repeat_interleave.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
-#include <torch/library.h>
 
 #include <array>
 #include <limits>
@@ -103,14 +102,14 @@ std::vector<Tensor> plan_with_aten(const Tensor& edge_index, int64_t num_src, in
 
 /// The degrees as [as given or with self loops][as source or target][node]. A bad index is counted
 /// at the nearest node.
-Tensor degrees_of(const Tensor& edges, const Tensor& is_not_loop, int64_t nodes, int64_t num_dst) {
+Tensor degrees_of(const Tensor& edges, const Tensor& is_not_loop, int64_t nodes, int64_t loops) {
   const std::array<int64_t, 3> shape{2, 2, edges.size(1)};
   const auto counts = edges.options().dtype(index_type_for(edges.size(1) + kPieceEdges));
-  // With self loops, the given loops count for nothing, and each target starts from one.
+  // With self loops, the given loops count for nothing, and the first nodes start from one.
   const Tensor weights = at::ones({2, 1, edges.size(1)}, counts);
   weights[1][0].copy_(is_not_loop);
   const Tensor added_loops = at::zeros({2, 2, nodes}, counts);
-  added_loops[1].narrow(1, 0, num_dst).fill_(1);
+  added_loops[1].narrow(1, 0, loops).fill_(1);
   return added_loops.scatter_add(2, edges.clamp(0, nodes - 1).expand(shape), weights.expand(shape));
 }
 
@@ -132,25 +131,23 @@ void counting_sort(const int64_t* rows, const int64_t* others, const Csr& side,
   }
 }
 
-std::vector<Tensor> graph_plan(const Tensor& edge_index, int64_t num_src, int64_t num_dst) {
-  check_edge_layout("graph_plan", edge_index, num_src, num_dst);
-  if (is_host(edge_index.device())) check_edge_values("graph_plan", edge_index, num_src, num_dst);
-  return plan_graph(edge_index, num_src, num_dst);
-}
-
 }  // namespace
 
 bool is_host(c10::Device device) { return device.is_cpu() && !is_gpu(device); }
 
-void check_edge_layout(const char* who, const Tensor& edge_index, int64_t num_src,
-                       int64_t num_dst) {
+void check_edge_layout(const char* who, const Tensor& edge_index) {
   TORCH_CHECK(edge_index.defined() && edge_index.layout() == at::kStrided, who,
               ": edge_index must be a dense tensor of shape [2, E]");
   TORCH_CHECK(edge_index.scalar_type() == at::kLong || edge_index.scalar_type() == at::kInt, who,
               ": edge_index has type ", edge_index.scalar_type(), "; expected Long or Int");
-  TORCH_CHECK(edge_index.dim() == 2 && edge_index.size(0) == 2, who, ": edge_index has shape ",
-              edge_index.sizes(), "; expected [2, E], with the sources in row 0",
-              edge_index.dim() == 2 && edge_index.size(1) == 2 ? ": pass edge_index.t()" : "");
+  TORCH_CHECK(edge_index.dim() == 2 && edge_index.sym_size(0) == 2, who, ": edge_index has shape ",
+              edge_index.sym_sizes(), "; expected [2, E], with the sources in row 0",
+              edge_index.dim() == 2 && edge_index.sym_size(1) == 2 ? ": pass edge_index.t()" : "");
+}
+
+void check_edge_layout(const char* who, const Tensor& edge_index, int64_t num_src,
+                       int64_t num_dst) {
+  check_edge_layout(who, edge_index);
   for (const int64_t count : {num_src, num_dst}) {
     TORCH_CHECK(count >= 0 && count <= std::numeric_limits<int32_t>::max(), who,
                 ": the node count is ", count, "; expected 0 to 2^31 - 1");
@@ -177,8 +174,8 @@ EdgeCensus take_census(const char* who, const Tensor& edge_index, int64_t num_sr
   if (edge_index.size(1) == 0) return {.same_as_known = known.defined()};
   const Tensor edges = edge_index.to(at::kLong);
   const Tensor is_not_loop = edges[Source].ne(edges[Target]);
-  const Tensor pieces =
-      pieces_of(degrees_of(edges, is_not_loop, std::max({num_src, num_dst, int64_t{1}}), num_dst));
+  const Tensor pieces = pieces_of(degrees_of(
+      edges, is_not_loop, std::max({num_src, num_dst, int64_t{1}}), std::min(num_src, num_dst)));
   const Tensor is_hub = pieces.gt(1);
   const auto [lowest, highest] = edges.aminmax(1);
   std::vector parts{lowest, highest, is_hub.sum(2).flatten(), pieces.mul(is_hub).sum(2).flatten(),
@@ -262,7 +259,7 @@ GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tenso
         i < kSourcePositions && i % kArrays == Neighbors ? at::kInt : at::kLong;
     const int64_t dimensions = i == kPieceCounts ? 3 : 1;
     TORCH_CHECK(tensors[i].scalar_type() == type && tensors[i].dim() == dimensions &&
-                    tensors[i].is_contiguous(),
+                    (!holds_data(tensors[i]) || tensors[i].is_contiguous()),
                 check.op(), ": tensor ", i, " of the plan has the wrong type or layout", kAdvice);
   }
   for (const Side side : {ByTarget, BySource}) {
@@ -273,6 +270,34 @@ GraphPlan::GraphPlan(const ArgumentCheck& check, at::TensorList tensors) : tenso
                     tensors[kPieceCounts].sym_size(2) == 0,
                 check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
   }
+}
+
+std::vector<int64_t> GraphPlan::hub_sizes(at::TensorList plan) {
+  std::vector<int64_t> sizes;
+  for (const Side side : {ByTarget, BySource}) {
+    for (const Array array : {HubRows, PieceHubs})
+      sizes.push_back(plan[index_of(side, array)].size(0));
+  }
+  return sizes;
+}
+
+std::vector<Tensor> GraphPlan::empty(const Tensor& like, const c10::SymInt& num_src,
+                                     const c10::SymInt& num_dst, const c10::SymInt& edges,
+                                     c10::SymIntArrayRef hub_sizes) {
+  const auto longs = [&](c10::SymIntArrayRef sizes) {
+    return like.new_empty_symint(sizes, at::kLong);
+  };
+  const auto hubs = [&](Side side) { return hub_sizes[size_t{2} * side]; };
+  const auto pieces = [&](Side side) { return hub_sizes[size_t{2} * side + 1]; };
+  std::vector<Tensor> plan;
+  for (const Side side : {ByTarget, BySource}) {
+    const c10::SymInt& rows = side == ByTarget ? num_dst : num_src;
+    plan.insert(plan.end(),
+                {longs({rows + 1}), like.new_empty_symint({edges}, at::kInt), longs({edges}),
+                 longs({hubs(side)}), longs({hubs(side) + 1}), longs({pieces(side)})});
+  }
+  plan.insert(plan.end(), {longs({edges}), longs({pieces(ByTarget), pieces(BySource), 0})});
+  return plan;
 }
 
 kernels::graph::Adjacency GraphPlan::adjacency(Side side) const {
@@ -296,11 +321,6 @@ kernels::graph::Plan GraphPlan::for_kernels() const {
 Tensor GraphPlan::in_degrees() const {
   record_stream(get(ByTarget, Offsets));
   return get(ByTarget, Offsets).diff();
-}
-
-TORCH_LIBRARY_FRAGMENT(hearth, m) {
-  m.def("graph_plan(Tensor edge_index, int num_src, int num_dst) -> Tensor[]");
-  m.impl("graph_plan", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(graph_plan));
 }
 
 }  // namespace hearth::detail

@@ -34,7 +34,9 @@ struct EdgeCensus {
 /// Whether the host can read tensors on `device` without waiting.
 bool is_host(c10::Device device);
 
-/// Throws unless `edge_index` is a [2, E] integer tensor and the node counts are in range.
+/// Throws unless `edge_index` is a [2, E] integer tensor.
+void check_edge_layout(const char* who, const Tensor& edge_index);
+/// The same, and unless the node counts are in range.
 void check_edge_layout(const char* who, const Tensor& edge_index, int64_t num_src, int64_t num_dst);
 
 /// Throws unless each index is within its node count. It waits for a GPU several times.
@@ -72,8 +74,16 @@ class GraphPlan {
   /// Plans `graph`, which must outlive this.
   explicit GraphPlan(const Graph& graph) : tensors_(graph.plan()) {}
 
+  /// For `TracedPlanner`: the hubs and the pieces by target, and then by source.
+  static constexpr int64_t kHubSizes = 4;
+  static std::vector<int64_t> hub_sizes(at::TensorList plan);
+  /// A plan without values.
+  static std::vector<Tensor> empty(const Tensor& like, const c10::SymInt& num_src,
+                                   const c10::SymInt& num_dst, const c10::SymInt& edges,
+                                   c10::SymIntArrayRef hub_sizes);
+
   [[nodiscard]] const Tensor& get(Side side, Array array) const {
-    return tensors_[static_cast<size_t>(side) * kArrays + array];
+    return tensors_[index_of(side, array)];
   }
   [[nodiscard]] const Tensor& source_positions() const { return tensors_[kSourcePositions]; }
   [[nodiscard]] c10::SymInt rows(Side side) const { return get(side, Offsets).sym_size(0) - 1; }
@@ -85,6 +95,10 @@ class GraphPlan {
   [[nodiscard]] Tensor in_degrees() const;
 
  private:
+  static size_t index_of(Side side, Array array) {
+    return static_cast<size_t>(side) * kArrays + array;
+  }
+
   at::TensorList tensors_;
 };
 

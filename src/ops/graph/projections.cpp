@@ -11,25 +11,26 @@ namespace {
 
 const OpName kGraphProjection("graph_projection");
 
-/// Multiplies with Hearth's GEMM or with LibTorch's. In grad mode it is always LibTorch's.
+/// Multiplies with Hearth's GEMM or with LibTorch's. In grad mode or a trace, LibTorch's.
 class Multiplier {
  public:
   explicit Multiplier(bool own) : gemm_(own ? Gemm::on_cpu() : Gemm::of_libtorch()) {}
 
   /// `a b`, plus a row that may be undefined.
   [[nodiscard]] Tensor product(const Tensor& a, const Tensor& b, const Tensor& row = {}) const {
-    if (at::GradMode::is_enabled()) return row.defined() ? row.addmm(a, b) : a.mm(b);
+    if (is_recorded(a)) return row.defined() ? row.addmm(a, b) : a.mm(b);
     Tensor out = new_buffer({a.size(0), b.size(1)}, a.options());
     gemm_.multiply(out, a, b, row);
     return out;
   }
 
   void add_product(const Tensor& sum, const Tensor& a, const Tensor& b) const {
-    at::GradMode::is_enabled() ? static_cast<void>(sum.addmm_(a, b))
-                               : gemm_.multiply(sum, a, b, sum);
+    is_recorded(a) ? static_cast<void>(sum.addmm_(a, b)) : gemm_.multiply(sum, a, b, sum);
   }
 
  private:
+  static bool is_recorded(const Tensor& a) { return at::GradMode::is_enabled() || !holds_data(a); }
+
   Gemm gemm_;
 };
 
@@ -106,7 +107,8 @@ std::vector<Tensor> project_all(const Tensor& x, const std::vector<Tensor>& weig
     obstacle = projection_obstacle(x, weights[k]);
     if (obstacle == nullptr && biases[k].defined()) obstacle = tiled_product_obstacle(x, biases[k]);
   }
-  if (takes_tiled_product(kGraphProjection, obstacle, /*faster=*/x.size(0) >= kLeastOwnRows)) {
+  if (takes_tiled_product(kGraphProjection, obstacle,
+                          /*faster=*/obstacle == nullptr && x.size(0) >= kLeastOwnRows)) {
     variable_list starts;
     if (std::ranges::any_of(biases, &Tensor::defined)) {
       for (size_t k = 0; k < weights.size(); ++k)

@@ -77,7 +77,8 @@ at::Tensor rotary_frequencies(int64_t head_size, double base,
 
 at::Tensor detail::frequencies_for(const at::Tensor& x, double base,
                                    const std::optional<Llama3Scaling>& scaling) {
-  const FrequencyKey key{x.size(3), base, scaling, accumulator_type(x.scalar_type()), x.device()};
+  const FrequencyKey key{x.sym_size(3).guard_int(__FILE__, __LINE__), base, scaling,
+                         accumulator_type(x.scalar_type()), x.device()};
   const auto make = [&] {
     return rotary_frequencies(key.head_size, base, scaling, key.dtype).to(key.device);
   };

@@ -75,13 +75,17 @@ struct Rotary {
     return needs_grad(frequencies) ? "the frequencies need a gradient" : "";
   }
 
+  /// Without the offset.
+  [[nodiscard]] Tensor token_positions() const {
+    return positions.defined() ? positions
+                               : at::arange(x.sym_size(1), x.options().dtype(at::kLong));
+  }
+
   [[nodiscard]] Results composite() const {
     const at::ScalarType type = accumulator_type(x.scalar_type());
     const int64_t pairs = frequencies.size(0);
-    const Tensor tokens =
-        positions.defined() ? positions : at::arange(x.sym_size(1), x.options().dtype(at::kLong));
-    const Tensor angles =
-        tokens.add(offset).to(type).unsqueeze(-1).unsqueeze(-1).mul(frequencies.to(type));
+    const Tensor angles = token_positions().add(offset).to(type).unsqueeze(-1).unsqueeze(-1).mul(
+        frequencies.to(type));
     const Tensor cos = angles.cos();
     const Tensor sin = angles.sin();
     const Tensor turned_heads = x.slice(2, 0, heads);
@@ -170,23 +174,38 @@ struct Rotary {
 };
 
 Tensor run_rotary(const Tensor& x, const Tensor& frequencies, std::string_view pairs,
-                  const OptionalTensor& positions, int64_t offset, std::optional<int64_t> heads) {
+                  const OptionalTensor& positions, c10::SymInt offset,
+                  std::optional<int64_t> heads) {
   const auto layout =
       static_cast<RotaryPairs>(index_in(kLayouts, "rotary_embedding: pairs", pairs));
-  const int64_t all_heads = x.defined() && x.dim() == 4 ? x.size(2) : 0;
-  return run_op(kRotaryEmbedding, Rotary{.x = x,
-                                         .frequencies = frequencies,
-                                         .positions = or_undefined(positions),
-                                         .halves = layout == RotaryPairs::Halves,
-                                         .offset = offset,
-                                         .heads = heads.value_or(all_heads)})
-      .out;
+  const bool has_heads = x.defined() && x.dim() == 4;
+  Rotary call{.x = x,
+              .frequencies = frequencies,
+              .positions = or_undefined(positions),
+              .halves = layout == RotaryPairs::Halves,
+              .offset = offset.maybe_as_int().value_or(0),
+              .heads = heads.value_or(has_heads ? x.sym_size(2).guard_int(__FILE__, __LINE__) : 0)};
+  // As part of the positions, an offset that changes needs no new compiled graph.
+  if (offset.is_symbolic() && has_heads)
+    call.positions = call.token_positions().add(c10::Scalar(std::move(offset)));
+  return run_op(kRotaryEmbedding, call).out;
 }
 
+/// `scaling` has the fields of `Llama3Scaling` in their order.
+Tensor run_frequencies(const Tensor& x, double base, std::optional<at::ArrayRef<double>> scaling) {
+  ArgumentCheck("rotary_embedding", "x", x).rank("x", x, 4, "[batch, length, heads, head size]");
+  if (!scaling) return frequencies_for(x, base, std::nullopt);
+  return frequencies_for(x, base,
+                         Llama3Scaling{scaling->at(0), scaling->at(1), scaling->at(2),
+                                       static_cast<int64_t>(scaling->at(3))});
+}
+
+const PublicOp kFrequenciesOp(
+    "_rotary_frequencies(Tensor x, float base, float[]? scaling) -> Tensor", run_frequencies);
 const PrivateOps<Rotary> kRotaryOps;
 const PublicOp kRotaryOp(
     "rotary_embedding(Tensor x, Tensor frequencies, str pairs, Tensor? positions=None, "
-    "int offset=0, int? heads=None) -> Tensor",
+    "SymInt offset=0, int? heads=None) -> Tensor",
     run_rotary);
 
 }  // namespace

@@ -67,7 +67,8 @@ c10::OperatorHandle find_private_op(const char* name, const char* direction) {
 
 c10::OperatorHandle register_public_op(torch::Library& library, const char* schema,
                                        const std::function<torch::CppFunction()>& wrap,
-                                       const std::vector<at::Tag>& tags) {
+                                       std::vector<at::Tag> tags) {
+  tags.push_back(at::Tag::pt2_compliant_tag);
   const std::string name = torch::schema(schema).name();
   library.def(schema, wrap(), tags);
   // The function applies autocast itself. Under these keys it runs before tracing and Python's

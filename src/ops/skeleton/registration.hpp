@@ -35,7 +35,7 @@ c10::OperatorHandle find_private_op(const char* name, const char* direction);
 /// Registers the function that `wrap` gives as a public op, for autocast too.
 c10::OperatorHandle register_public_op(torch::Library& library, const char* schema,
                                        const std::function<torch::CppFunction()>& wrap,
-                                       const std::vector<at::Tag>& tags);
+                                       std::vector<at::Tag> tags);
 
 torch::Library open_library();
 

@@ -21,11 +21,13 @@ struct Input {
   Tensor (*empty_gradient)(const Tensor& input) = nullptr;
 };
 
-/// A `bool`, an `int64_t`, a `double`, or a plan. None of these has a gradient.
+/// A `bool`, an `int64_t`, a `double`, a plan, or a list of integers. None of these has a gradient.
 template <class Op>
 struct Attribute {
   const char* name;
-  std::variant<bool Op::*, int64_t Op::*, double Op::*, std::vector<Tensor> Op::*> member;
+  std::variant<bool Op::*, int64_t Op::*, double Op::*, std::vector<Tensor> Op::*,
+               std::vector<int64_t> Op::*>
+      member;
 };
 
 /// What backward is given for a result's gradient.
@@ -132,6 +134,7 @@ class StackReader {
   void read(int64_t& to) { to = next_++->toInt(); }
   void read(double& to) { to = next_++->toDouble(); }
   void read(std::vector<Tensor>& to) { to = next_++->toTensorVector(); }
+  void read(std::vector<int64_t>& to) { to = next_++->toIntVector(); }
   const c10::IValue& read() { return *next_++; }
 
  private:
