@@ -27,6 +27,8 @@ SUITES = {
     "finetune": ("finetune", "steps"),
     "lora": ("finetune", "lora_steps"),
     "token": ("finetune", "tokens"),
+    "patch-pyg": ("patched", "graph_layers"),
+    "patch-lm": ("patched", "language_model"),
     "shakespeare": ("ffn", "shakespeare"),
     "cora": ("cora", "run"),
     "dbn": ("dbn", "run"),

@@ -11,9 +11,11 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks.harness import Setup, Table, Work, check_same, speedup, with_gradients
-from benchmarks.library import ops
+from benchmarks.library import hearth, ops
 
 BATCH, HEADS, WINDOW = 2, 8, 256
+
+WINDOW_MASK = hearth.AttentionMask.window(WINDOW - 1, 0)
 
 Rule = Callable[[Tensor, Tensor], Tensor]
 
@@ -98,8 +100,8 @@ def named_shapes(setup: Setup) -> None:
         )
 
     for p in (Problem(setup, 1024), Problem(setup, 4096)):
-        mask, plan = p.mask(in_window), p.window_plan()
-        ours = p.both_ways(ops.sparse_attention, plan)
+        mask = p.mask(in_window)
+        ours = p.both_ways(hearth.sparse_attention, WINDOW_MASK)
         row("SDPA with that mask", p, p.race(ours, {"sdpa": p.both_ways(sdpa, mask)}))
     chunked = {str(chunk): p.both_ways(by_hand(mask, chunk)) for chunk in (64, 128, 256)}
     row("SDPA chunk by chunk", p, p.race(ours, chunked), "the best of 3 chunk sizes")
@@ -124,7 +126,7 @@ def named_shapes(setup: Setup) -> None:
 
         with torch.no_grad():
             t = p.race(
-                lambda: [ops.sparse_attention(*x, plan)],
+                lambda: [hearth.sparse_attention(x[0], x[1], x[2], WINDOW_MASK)],
                 {name: partial(flex_forward, name) for name in blocks},
             )
         row("Compiled FlexAttention, forward", p, t)
@@ -136,7 +138,7 @@ def named_shapes(setup: Setup) -> None:
             )
 
     dropping: dict[str, Work] = {
-        "hearth": p.both_ways(ops.sparse_attention, plan, dropout_p=0.1),
+        "hearth": p.both_ways(hearth.sparse_attention, WINDOW_MASK, dropout_p=0.1),
         "sdpa": p.both_ways(sdpa, mask, 0.1),
     }
     memory, theirs = (setup.peak_mib(work) for work in dropping.values())
@@ -149,9 +151,7 @@ def named_shapes(setup: Setup) -> None:
 
     p = Problem(setup, 2048)
     for name, right in (("dense", None), ("causal", 0)):
-        ours = p.both_ways(
-            ops.sparse_attention, ops.window_plan(p.length, p.length, None, right, setup.device)
-        )
+        ours = p.both_ways(hearth.sparse_attention, hearth.AttentionMask.window(None, right))
         t = p.race(ours, {"sdpa": p.both_ways(sdpa, is_causal=right == 0)})
         row(f"SDPA, {name}", p, t, f"on the {ops.last_path()[0]} path")
 
@@ -160,7 +160,7 @@ def named_shapes(setup: Setup) -> None:
     )
     for length in (4096, 16384, 65536):
         p = Problem(setup, length)
-        ours = p.both_ways(ops.sparse_attention, p.window_plan())
+        ours = p.both_ways(hearth.sparse_attention, WINDOW_MASK)
         t = setup.time({"hearth": ours, "plan": p.window_plan})
         table.row(
             p.length, t["hearth"], t["hearth"] / p.length * 1000, setup.peak_mib(ours), t["plan"]
@@ -218,7 +218,7 @@ def sweep(setup: Setup) -> None:
     for name, rule, length, width in cases:
         p = Problem(setup, length, width)
         mask = p.mask(rule)
-        ours = p.both_ways(ops.sparse_attention, ops.mask_plan(mask))
+        ours = p.both_ways(hearth.sparse_attention, hearth.AttentionMask(mask))
         check_same(ours(), p.both_ways(sdpa, mask)(), 2e-2)
         square = torch.randn(1024, 1024, device=setup.device, dtype=p.dtype)
         t = setup.time({"hearth": ours, "gemm": partial(torch.mm, square, square)})

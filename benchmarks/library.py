@@ -1,8 +1,7 @@
 """Loads Hearth into Python's PyTorch, for the benchmarks and the parity tests."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,10 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD_DIR = Path(os.environ.get("HEARTH_BUILD_DIR") or ROOT / "build" / "cpu")
 DATA_DIR = Path(os.environ.get("HEARTH_DATA_DIR") or ROOT.parent / "shared" / "data")
 
-# The bridge links libhearth_ops, and adds the C++ modules as torch.classes.hearth_bridge.
+sys.path.insert(0, str(BUILD_DIR / "python"))  # The package of this build, and no installed one.
+import hearth as hearth  # noqa: E402
+
+# The bridge adds the C++ modules as torch.classes.hearth_bridge.
 torch.ops.load_library(str(BUILD_DIR / "lib" / "libhearth_bridge.so"))
 ops: Any = torch.ops.hearth
 bridge: Any = torch.classes.hearth_bridge
@@ -24,15 +26,6 @@ LAYER_OPTIONS = (
     *("negative_slope", "normalize", "out_channels", "project", "residual", "root_weight"),
     "share_weights",
 )
-
-
-@contextmanager
-def forced_path(path: str) -> Iterator[None]:
-    previous = ops.force_path(path)
-    try:
-        yield
-    finally:
-        ops.force_path(previous)
 
 
 def copy_weights(module: Any, peer: torch.nn.Module) -> Any:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Setup, Table, check_same, speedup, with_gradients
-from benchmarks.library import ops
+from benchmarks.library import hearth
 
 IGNORED = -100
 
@@ -38,7 +38,7 @@ def compare(setup: Setup, shape: tuple[int, int, int], ignored: float, table: Ta
     target[torch.randperm(tokens)[: round(ignored * tokens)]] = IGNORED
 
     fused = pytorch_ops()
-    losses = {"hearth": ops.linear_cross_entropy, "eager": eager, **fused}
+    losses = {"hearth": hearth.linear_cross_entropy, "eager": eager, **fused}
     if setup.compile:
         torch.compiler.reset()
         losses["compiled"] = torch.compile(eager, dynamic=False)

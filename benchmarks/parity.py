@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.library import ROOT, forced_path, ops
+from benchmarks.library import ROOT, hearth, ops
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -197,7 +197,7 @@ def check_case(table: str, case: Case, dtype: torch.dtype, device: torch.device,
 
     def run(on: str, as_type: torch.dtype) -> list[Tensor]:
         torch.manual_seed(1)
-        with forced_path(on):
+        with hearth.force_path(on):
             results = differentiate(op, [t.to(dtype).to(as_type) for t in inputs])
         if ops.last_path()[0] != on:
             raise AssertionError(f"ran on {ops.last_path()}")
@@ -218,7 +218,7 @@ def check_streams_and_capture(table: str, device: torch.device) -> None:
     op, inputs = TABLES[table](next(read_cases(table))[1], device)
 
     def run() -> list[Tensor]:
-        with forced_path("gpu"):
+        with hearth.force_path("gpu"):
             return differentiate(op, inputs)
 
     def on_own_stream(_: int) -> list[Tensor]:

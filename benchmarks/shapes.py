@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.gat import make_graph
 from benchmarks.harness import Setup, Table, check_same, with_gradients
-from benchmarks.library import ops
+from benchmarks.library import hearth, ops
 from benchmarks.transformer import EPS, packed_ffn
 
 Forward = Callable[[], Tensor]
@@ -74,13 +74,12 @@ def attention(setup: Setup) -> Iterator[Case]:
             masks = {"random": torch.rand(queries, keys) < 0.5, "dilated": distance % 3 == 0}
             bias = torch.randn(1, heads, queries, keys) if kind == "bias" else None
         mask, causal = masks.get(kind), kind == "causal"
-        plan = ops.window_plan(queries, keys, None, 0 if causal else None, setup.device)
-        plan = plan if mask is None else ops.mask_plan(mask)
+        rule = hearth.AttentionMask.causal() if causal else hearth.AttentionMask(mask)
         q, k, v = inputs
         extra = bias if mask is None else mask
         peer = partial(F.scaled_dot_product_attention, q, k, v, extra, is_causal=causal)
         name = f"{kind}, {batch} x {heads} x {queries} x {keys}, head size {width}"
-        yield name, partial(ops.sparse_attention, q, k, v, plan, bias), peer, inputs
+        yield name, partial(hearth.sparse_attention, q, k, v, rule, bias=bias), peer, inputs
 
 
 def ffn(setup: Setup) -> Iterator[Case]:
@@ -101,7 +100,7 @@ def ffn(setup: Setup) -> Iterator[Case]:
         tokens = setup.size(tokens)
         x, norm = leaves(setup, (tokens, width), (width,))
         gate_up, down = leaves(setup, (2 * hidden, width), (width, hidden), scale=width**-0.5)
-        ours = partial(ops.gated_ffn, x, gate_up, down, norm, residual=True)
+        ours = partial(hearth.gated_ffn, x, gate_up, down, norm, residual=True)
         peer = partial(packed_ffn, x, gate_up, down, norm)
         yield f"{tokens} x {width} x {hidden}", ours, peer, [x, gate_up, down, norm]
 
@@ -110,7 +109,7 @@ def norm(setup: Setup) -> Iterator[Case]:
     for rows, width in [(200_000, 3), (4096, 130), (16, 65_536)]:
         x, weight = leaves(setup, (setup.size(rows), width), (width,))
         peer = partial(F.rms_norm, x, (width,), weight, EPS)
-        yield f"{len(x)} x {width}", partial(ops.fused_rms_norm, x, weight), peer, [x, weight]
+        yield f"{len(x)} x {width}", partial(hearth.fused_rms_norm, x, weight), peer, [x, weight]
 
 
 def race(setup: Setup, case: Case, training: bool) -> dict[str, float]:
@@ -160,12 +159,12 @@ def ten_times(setup: Setup) -> None:
     def window(times: int) -> tuple[Forward, list[Tensor]]:
         length = setup.size(4096) * times
         inputs = leaves(setup, *[(2, 8, length, 64)] * 3)
-        plan = ops.window_plan(length, length, 255, 0, setup.device)
-        return partial(ops.sparse_attention, *inputs, plan), inputs
+        mask = hearth.AttentionMask.window(255, 0)
+        return partial(hearth.sparse_attention, *inputs, mask=mask), inputs
 
     def tokens(times: int) -> tuple[Forward, list[Tensor]]:
         inputs = leaves(setup, (setup.size(4096) * times, 128), (768, 128), (128, 384), (128,))
-        return partial(ops.gated_ffn, *inputs, residual=True), inputs
+        return partial(hearth.gated_ffn, *inputs, residual=True), inputs
 
     for name, make in {"GAT": graph, "Attention": window, "FFN": tokens}.items():
         runs = {}

@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from benchmarks.attention import Problem, in_window
+from benchmarks.attention import WINDOW_MASK, Problem, in_window
 from benchmarks.harness import Setup, Table, check_same, with_gradients
-from benchmarks.library import bridge, forced_path, layer_like, ops
+from benchmarks.library import bridge, hearth, layer_like
 from benchmarks.transformer import plain_ffn
 
 DTYPE = torch.bfloat16
@@ -52,7 +52,7 @@ def window(setup: Setup) -> Iterator[Race]:
             lambda b, h, i, j: in_window(i, j), None, None, p.length, p.length, setup.device
         )
         flex = p.both_ways(compiled(setup, flex_attention), block_mask=blocks)
-        yield shape, p.both_ways(ops.sparse_attention, p.window_plan()), flex
+        yield shape, p.both_ways(hearth.sparse_attention, WINDOW_MASK), flex
 
 
 def causal_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -62,8 +62,11 @@ def causal_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def causal(setup: Setup) -> Iterator[Race]:
     for shape, p in attention_problems(setup):
-        plan = ops.window_plan(p.length, p.length, None, 0, setup.device)
-        yield shape, p.both_ways(ops.sparse_attention, plan), p.both_ways(causal_flash)
+        yield (
+            shape,
+            p.both_ways(hearth.sparse_attention, hearth.AttentionMask.causal()),
+            p.both_ways(causal_flash),
+        )
 
 
 def gat_layer(setup: Setup) -> Iterator[Race]:
@@ -103,7 +106,7 @@ def ffn(setup: Setup) -> Iterator[Race]:
         grad = torch.randn_like(x)
         yield (
             f"{tokens} x {width} x {hidden}",
-            with_gradients(partial(ops.gated_ffn, *packed, residual=True), packed, grad),
+            with_gradients(partial(hearth.gated_ffn, *packed, residual=True), packed, grad),
             with_gradients(partial(compiled(setup, plain_ffn), *apart), apart, grad),
         )
 
@@ -155,6 +158,6 @@ def run(setup: Setup) -> None:
         return
     columns = ("Work", "Shape", "Hearth ms", "Peer ms", "Speed-up", "Target", "Verdict")
     table = Table("Against the targets, in bfloat16", *columns)
-    with forced_path("cpu" if on_cpu else "gpu"):
+    with hearth.force_path("cpu" if on_cpu else "gpu"):
         for target in TARGETS:
             measure(setup, target, table)

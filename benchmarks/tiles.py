@@ -1,13 +1,14 @@
 """Times the attention kernels of one build, as rows of ./dev gpu-check's table of tile shapes."""
 
 import argparse
+from functools import partial
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks.attention import Problem, Rule, in_window
 from benchmarks.harness import Setup, Table, check_same
-from benchmarks.library import forced_path, ops
+from benchmarks.library import hearth
 
 LENGTH = 4096
 MASKS: dict[str, Rule] = {"causal": lambda i, j: j <= i, "window of 256": in_window}
@@ -16,14 +17,12 @@ MASKS: dict[str, Rule] = {"causal": lambda i, j: j <= i, "window of 256": in_win
 def time_both_ways(problem: Problem, rule: Rule) -> dict[str, float]:
     """Checks the results first, since no other stage tests the builds of the other shapes."""
     mask = problem.mask(rule)
-    plan = ops.mask_plan(mask)
-    check_same(
-        problem.both_ways(ops.sparse_attention, plan)(), problem.both_ways(sdpa, mask)(), 2e-2
-    )
-    out = ops.sparse_attention(*problem.inputs, plan)
+    attend = partial(hearth.sparse_attention, mask=hearth.AttentionMask(mask))
+    check_same(problem.both_ways(attend)(), problem.both_ways(sdpa, mask)(), 2e-2)
+    out = attend(*problem.inputs)
     return problem.setup.time(
         {
-            "forward": lambda: ops.sparse_attention(*problem.inputs, plan),
+            "forward": lambda: attend(*problem.inputs),
             "backward": lambda: torch.autograd.grad(
                 out, problem.inputs, problem.grad, retain_graph=True
             ),
@@ -41,7 +40,7 @@ def main() -> None:
     setup = Setup(args.device, args.seconds, args.quick, compile=False)
     on_cpu = args.device.type == "cpu"
     dtype = torch.bfloat16 if not on_cpu and setup.has_bfloat16() else None
-    with forced_path("cpu" if on_cpu else "gpu"):
+    with hearth.force_path("cpu" if on_cpu else "gpu"):
         for width in (64, 128):
             for name, rule in MASKS.items():
                 times = time_both_ways(Problem(setup, LENGTH, width, dtype), rule)

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from benchmarks.library import BUILD_DIR, forced_path
+from benchmarks.library import BUILD_DIR, hearth
 
 DEVICE = torch.device(os.environ.get("HEARTH_TEST_DEVICE") or "cpu")
 
@@ -23,7 +23,7 @@ def device():
 
 @pytest.fixture(params=["gpu" if DEVICE.type == "cuda" else "cpu", "composite"])
 def path(request):
-    with forced_path(request.param):
+    with hearth.force_path(request.param):
         yield request.param
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from benchmarks.library import forced_path, ops
+from benchmarks.library import hearth, ops
 
 
 def inputs(shapes, **options):
@@ -37,7 +37,7 @@ def test_gradcheck(cpu_path, dropout):
         torch.manual_seed(1)
         return ops.sparse_attention(q, k, v + k, plan, bias, None, dropout)
 
-    with forced_path(cpu_path):
+    with hearth.force_path(cpu_path):
         assert torch.autograd.gradcheck(run, leaves)
         assert torch.autograd.gradgradcheck(run, leaves)
         loss = run(*leaves).square().sum()

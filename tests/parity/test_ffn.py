@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.library import forced_path, ops
+from benchmarks.library import hearth, ops
 from benchmarks.transformer import Block, block_like, plain_ffn, window_mask
 
 
@@ -57,7 +57,7 @@ def test_gradcheck(activation, recompute):
         return *ops.add_rms_norm(out, x, weight), ops.fused_rms_norm(out, weight)
 
     leaves = inputs(dtype=torch.float64)
-    with forced_path("cpu"):
+    with hearth.force_path("cpu"):
         assert torch.autograd.gradcheck(run, leaves)
         assert torch.autograd.gradgradcheck(run, leaves, fast_mode=True)
         loss = sum(result.sin().sum() for result in run(*leaves))

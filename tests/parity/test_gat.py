@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 from torch_geometric.nn import GATConv
 
-from benchmarks.library import bridge, forced_path, layer_like, ops
+from benchmarks.library import bridge, hearth, layer_like, ops
 
 NODES, EDGES = 40, 900
 
@@ -90,7 +90,7 @@ def test_gradcheck(cpu_path, dropout):
             x, source, target, plan, score, weight, 0.2, dropout
         )
 
-    with forced_path(cpu_path):
+    with hearth.force_path(cpu_path):
         assert torch.autograd.gradcheck(run, inputs)
         assert torch.autograd.gradgradcheck(run, inputs)
         loss = sum(result.square().sum() for result in run(*inputs))

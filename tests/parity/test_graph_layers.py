@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, SAGEConv, TransformerConv
 
-from benchmarks.library import bridge, forced_path, layer_like, ops
+from benchmarks.library import bridge, hearth, layer_like, ops
 
 NODES, TARGETS, EDGES = 40, 25, 900
 FIVE = [GATConv, GATv2Conv, TransformerConv, SAGEConv, GCNConv]
@@ -200,7 +200,7 @@ def test_gradcheck_and_opcheck(name):
         torch.manual_seed(1)
         return op(*arguments)
 
-    with forced_path("cpu"):
+    with hearth.force_path("cpu"):
         assert torch.autograd.gradcheck(run, small_calls(torch.float64)[name])
         assert torch.autograd.gradgradcheck(run, small_calls(torch.float64)[name], fast_mode=True)
         assert ops.last_path()[0] == "cpu"
