@@ -38,6 +38,9 @@ fetch() {
   "$work/project/build/app" | awk 'NR == 1 { first = $1 } END { exit !(NR == 100 && $1 < 0.8 * first) }'
 }
 
+# The Python package installs from a git URL, an sdist and a wheel, and works outside the checkout.
+python_package() { "$root/dev" exec "$root/tools/check_python_package.sh" "$work/python"; }
+
 # The route without conda, on PyTorch's own wheel, from a fresh clone with no data beside it.
 wheel() {
   git clone --quiet "$root" "$work/fresh clone"
@@ -45,7 +48,7 @@ wheel() {
   HEARTH_CONDA=none "$work/fresh clone/dev" test
 }
 
-(($#)) || set -- headers examples gpu fuzz fetch wheel
+(($#)) || set -- headers examples gpu fuzz fetch python wheel
 for stage; do
   case $stage in
     headers) headers ;;
@@ -53,9 +56,10 @@ for stage; do
     gpu) gpu ;;
     fuzz) fuzz ;;
     fetch) fetch ;;
+    python) python_package ;;
     wheel) wheel ;;
     *)
-      echo "release-check: unknown stage '$stage'; expected headers, examples, gpu, fuzz, fetch or wheel" >&2
+      echo "release-check: unknown stage '$stage'; expected headers, examples, gpu, fuzz, fetch, python or wheel" >&2
       exit 2
       ;;
   esac
