@@ -175,7 +175,7 @@ gtest_discover_tests(hearth_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 N
                      TEST_FILTER "-${grouped}.*" WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-foreach(folder consumer distributed kernels models parity programs released)
+foreach(folder consumer distributed kernels models package parity programs released)
   add_test(NAME python.${folder} COMMAND Python3::Interpreter -m pytest tests/${folder}
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(python.${folder} PROPERTIES
