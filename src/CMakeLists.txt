@@ -134,26 +134,15 @@ hearth_use_c10d_backends(hearth distributed/backends.cpp)
 
 find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
-hearth_add_library(hearth_data data
-  data/bar_table.cpp
-  data/byte_stream.cpp
-  data/dbn.cpp
-  data/dbn_metadata.cpp
-  data/graph_files.cpp
-  data/market_files.cpp
-  data/matrix_market.cpp
-  data/npy.cpp
-  data/numbers.cpp
-  data/table.cpp
-  data/text_file.cpp
-  data/times.cpp)
-target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
-target_link_libraries(hearth_data PRIVATE fmt::fmt-header-only "${ZSTD_LIBRARY}")
-
 find_package(ICU REQUIRED COMPONENTS uc i18n)
+file(GLOB data_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" data/*.cpp)
+hearth_add_library(hearth_data data ${data_sources})
+target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
+target_link_libraries(hearth_data PRIVATE fmt::fmt-header-only "${ZSTD_LIBRARY}" ZLIB::ZLIB ICU::uc ICU::i18n)
+
 file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" models/*.cpp)
 hearth_add_library(hearth_models models ${model_sources})
 target_compile_options(hearth_models PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(hearth_models
   PUBLIC hearth
-  PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json ICU::uc ICU::i18n)
+  PRIVATE hearth_data fmt::fmt-header-only nlohmann_json::nlohmann_json ICU::uc ICU::i18n)

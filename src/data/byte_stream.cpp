@@ -1,34 +1,48 @@
 #include "data/byte_stream.hpp"
 
 #include <c10/util/Exception.h>
+#include <zlib.h>
 #include <zstd.h>
 
-#include <cstring>
+#include <cerrno>
 
 namespace hearth::data::detail {
+namespace {
 
-ByteStream::ByteStream(const std::filesystem::path& path)
-    : name_(path.string()), file_(path, std::ios::binary) {
-  if (!file_) fail(std::string("cannot open this file: ") + std::strerror(errno));
+bool is_zstd(std::string_view start) {
+  uint32_t magic = 0;
+  start.copy(reinterpret_cast<char*>(&magic), sizeof(magic));
+  return magic == ZSTD_MAGICNUMBER ||
+         (magic & ZSTD_MAGIC_SKIPPABLE_MASK) == ZSTD_MAGIC_SKIPPABLE_START;
+}
+
+}  // namespace
+
+ByteStream::ByteStream(const std::filesystem::path& path) : name_(path.string()) {
+  std::error_code error;
+  if (is_directory(path, error)) fail("this is a folder; expected a file");
+  gzFile file = gzopen(path.c_str(), "rbe");
+  if (file == nullptr) fail("cannot open this file: " + std::generic_category().message(errno));
+  file_.reset(file, gzclose);
   refill();
-  if (!is_compressed(unread_)) return;
+  if (!is_zstd(unread_)) return;
   if (unread_.size() >= 11 && unread_.substr(8, 3) == "DBZ") {
     fail("this is DBZ, which DBN replaced; convert it with Databento's dbn tool");
   }
   zstd_.reset(ZSTD_createDCtx(), ZSTD_freeDCtx);  // It refuses a window beyond 128 MiB.
 }
 
-bool ByteStream::is_compressed(std::string_view start) {
-  const bool skippable_frame =
-      start.size() >= 4 && (start[0] & 0xf0) == 0x50 && start.substr(1, 3) == "\x2a\x4d\x18";
-  return skippable_frame || start.starts_with("\x28\xb5\x2f\xfd");
-}
-
 bool ByteStream::refill() {
-  file_.read(input_.data(), std::ssize(input_));
-  if (file_.bad()) fail(std::string("cannot read this file: ") + std::strerror(errno));
-  unread_ = {input_.data(), static_cast<size_t>(file_.gcount())};
-  return !unread_.empty();
+  const size_t count = gzfread(input_.data(), 1, input_.size(), file_.get());
+  int status = Z_OK;
+  const std::string_view cause = gzerror(file_.get(), &status);  // "FILE: CAUSE"
+  if (status == Z_BUF_ERROR) fail("the file is cut short within its gzip data");
+  if (status != Z_OK) {
+    fail(c10::str(status == Z_DATA_ERROR ? "the gzip data is damaged:" : "cannot read this file:",
+                  cause.substr(cause.rfind(':') + 1)));
+  }
+  unread_ = {input_.data(), count};
+  return count > 0;
 }
 
 size_t ByteStream::read(char* to, size_t size) {

@@ -41,7 +41,7 @@ class DbnReader::State {
   bool read(DbnRecords& records) {
     records.bars.clear();
     records.trades.clear();
-    records.skipped = 0;
+    records.skipped = records.others = 0;
     const size_t added = stream_.read(buffer_.data() + held_, buffer_.size() - held_);
     if (added == 0 && held_ > 0) fail(0, "is cut short by the end of the file");
     held_ += added;
@@ -91,6 +91,8 @@ class DbnReader::State {
       const uint32_t day = time > 0 && head.spans.contains({instrument, 0}) ? yyyymmdd(time) : 0;
       head.spans[{instrument, day}] = {UINT32_MAX,
                                        detail::padded_text({record + second, head.symbol_length})};
+    } else {
+      ++records.others;
     }
   }
 

@@ -14,9 +14,9 @@ constexpr size_t kFixedBytes = 104;  // after the first 8, up to the lists
 constexpr char kInstrumentIds = 0;   // the symbology whose symbols are numbers
 
 /// Reads no further than the stated length, and holds no more than one field.
-class Fields {
+class MetadataFields {
  public:
-  Fields(ByteStream& stream, size_t length) : stream_(stream), left_(length) {}
+  MetadataFields(ByteStream& stream, size_t length) : stream_(stream), left_(length) {}
 
   std::string_view take(size_t size) {
     if (size > left_) stream_.fail("the DBN metadata does not fit its stated length");
@@ -42,7 +42,7 @@ class Fields {
   std::string buffer_;
 };
 
-void read_mappings(Fields& fields, bool ids_asked_for, DbnHead& head) {
+void read_mappings(MetadataFields& fields, bool ids_asked_for, DbnHead& head) {
   for (uint32_t mappings = fields.number(); mappings > 0; --mappings) {
     const std::string asked = padded_text(fields.take(head.symbol_length));
     for (uint32_t spans = fields.number(); spans > 0; --spans) {
@@ -79,7 +79,7 @@ DbnHead read_dbn_head(ByteStream& stream) {
         c10::str("the DBN metadata claims ", length, " bytes, beyond the limit of 256 MiB"));
   }
 
-  Fields fields(stream, length);
+  MetadataFields fields(stream, length);
   const std::string fixed = start + std::string(fields.take(kFixedBytes));
   DbnHead head{.metadata = {version, padded_text(fixed.substr(8, 16))},
                .bytes = start.size() + length,

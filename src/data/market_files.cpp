@@ -1,86 +1,19 @@
-#include <c10/util/flat_hash_map.h>
 #include <fmt/format.h>
 
 #include <chrono>
 #include <cmath>
-#include <map>
 
-#include "data/bar_table.hpp"
-#include "data/byte_stream.hpp"
+#include "data/bar_collection.hpp"
+#include "data/reading.hpp"
 #include "data/tensors.hpp"
-#include "data/text_file.hpp"
-#include "data/times.hpp"
 
 namespace hearth::data {
 namespace {
 
 namespace fs = std::filesystem;
-
-using SymbolOf = std::function<std::string(uint32_t instrument, int64_t time)>;
-
-/// A pipe cannot be looked into first, so its name has to tell.
-bool is_dbn(const fs::path& file) {
-  std::error_code error;
-  if (!fs::is_regular_file(file, error))
-    return file.extension() == ".dbn" || file.extension() == ".zst";
-  std::string start(4, ' ');
-  std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
-  return (start.starts_with("DBN") && start[3] < ' ') || detail::ByteStream::is_compressed(start);
-}
-
-std::vector<fs::path> files_at(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_directory(path, error)) return {path};
-  std::vector<fs::path> files;
-  for (const fs::path& file : fs::directory_iterator(path, error)) {
-    const std::string kind = detail::normalized(file.extension().string());
-    const bool known = kind == "csv" || kind == "tsv" || kind == "dbn" || kind == "zst";
-    const bool unpacked = kind == "zst" && fs::exists(fs::path(file).replace_extension(), error) &&
-                          file.stem().extension() == ".dbn";
-    if (known && !unpacked && !file.filename().string().starts_with('.')) files.push_back(file);
-  }
-  TORCH_CHECK(!files.empty(), path.string(), ": ",
-              error ? error.message() : "the folder has no .csv, .tsv, .dbn or .zst file");
-  std::ranges::sort(files);
-  return files;
-}
-
-/// Finds an instrument's entry once a day, since that is how often its symbol can change.
-template <class Entry>
-class BySymbol {
- public:
-  Entry& operator()(uint32_t instrument, int64_t time, const SymbolOf& symbol_of) {
-    auto& [day, entry] = known_[instrument];
-    if (entry == nullptr || day != time / detail::kDay) {
-      day = time / detail::kDay;
-      entry = &entries[symbol_of(instrument, time)];
-    }
-    return *entry;
-  }
-
-  /// Numbers mean other instruments in the next file.
-  void start_file() { known_.clear(); }
-
-  std::map<std::string, Entry> entries;
-
- private:
-  ska::flat_hash_map<uint32_t, std::pair<int64_t, Entry*>> known_;
-};
-
-/// Calls `take(records, symbol_of)` on all of a file, a stretch at a time.
-template <class F>
-void read_file(const fs::path& file, const MarketOptions& options, const F& take) {
-  DbnRecords records;
-  if (is_dbn(file)) {
-    DbnReader reader(file);
-    const SymbolOf symbol_of = [&](uint32_t id, int64_t time) { return reader.symbol(id, time); };
-    while (reader.read(records)) take(records, symbol_of);
-    return;
-  }
-  detail::BarTable table = detail::read_bar_table(file, options);
-  take(DbnRecords{std::move(table.bars), {}, table.skipped},
-       SymbolOf([&](uint32_t id, int64_t /*time*/) { return table.symbols[id]; }));
-}
+using detail::BarCollection;
+using detail::HeldBar;
+using detail::member_tensor;
 
 class Summation {
  public:
@@ -134,57 +67,71 @@ class Summation {
   double traded_ = 0;
 };
 
-template <class T>
-at::Tensor column(const std::vector<Bar>& bars, T Bar::* field) {
-  std::vector<T> values(bars.size());
-  std::ranges::transform(bars, values.begin(), field);
-  return detail::to_tensor(values);
+BarSeries to_series(const std::string& symbol, std::vector<HeldBar> bars) {
+  BarSeries series{symbol,
+                   member_tensor(bars, &HeldBar::time),
+                   member_tensor(bars, &HeldBar::open),
+                   member_tensor(bars, &HeldBar::high),
+                   member_tensor(bars, &HeldBar::low),
+                   member_tensor(bars, &HeldBar::close),
+                   member_tensor(bars, &HeldBar::volume).nan_to_num_(0),
+                   at::empty({std::ssize(bars)}, at::kLong),
+                   std::ranges::count(bars, false, &HeldBar::has_volume)};
+  std::ranges::transform(bars, series.date.mutable_data_ptr<int64_t>(),
+                         [](const HeldBar& bar) { return bar.moment().date(); });
+  return series;
+}
+
+/// Empty if DBN files are not held, and turn out to need merging.
+std::optional<MarketSummary> summarize(const fs::path& path, const MarketOptions& options,
+                                       bool hold_dbn) {
+  Summation sums;
+  const BarCollection all(path, options, hold_dbn, [&](const DbnRecords& records) {
+    for (const Trade& trade : records.trades) sums.add(trade);
+    if (hold_dbn) return;
+    for (const Bar& bar : records.bars) sums.add(bar);
+  });
+  if (all.needs_dbn_held) return std::nullopt;
+  for (const auto& entry : all.symbols) {
+    for (const HeldBar& bar : entry.second.bars)
+      sums.add(
+          Bar{bar.time, bar.open, bar.high, bar.low, bar.close, bar.has_volume() ? bar.volume : 0});
+  }
+  MarketSummary summary = sums.result();
+  for (const auto& [symbol, held] : all.symbols) {
+    summary.symbols.push_back(symbol);
+    summary.series += held.spans.empty() ? 0 : 1;
+    summary.missing_volumes += std::ranges::count(held.bars, false, &HeldBar::has_volume);
+  }
+  summary.skipped_rows = all.skipped_rows;
+  summary.duplicate_bars = all.duplicate_bars;
+  summary.report = all.report;
+  return summary;
 }
 
 }  // namespace
 
 MarketData read_bars(const fs::path& path, const MarketOptions& options) {
-  MarketData data;
-  BySymbol<std::vector<Bar>> found;
-  for (const fs::path& file : files_at(path)) {
-    found.start_file();
-    read_file(file, options, [&](const DbnRecords& records, const SymbolOf& symbol_of) {
-      for (const Bar& bar : records.bars) found(bar.instrument, bar.time, symbol_of).push_back(bar);
-      data.skipped_rows += records.skipped;
-    });
-  }
-  for (auto& [symbol, held] : found.entries) {
-    std::vector<Bar> bars = std::move(held);
-    std::ranges::stable_sort(bars, {}, &Bar::time);
-    data.series.push_back({symbol, column(bars, &Bar::time), column(bars, &Bar::open),
-                           column(bars, &Bar::high), column(bars, &Bar::low),
-                           column(bars, &Bar::close), column(bars, &Bar::volume)});
-  }
-  return data;
+  return detail::within_memory(path, [&] {
+    int64_t trades = 0;
+    BarCollection all(path, options, /*hold_dbn=*/true,
+                      [&](const DbnRecords& records) { trades += std::ssize(records.trades); });
+    MarketData data{{}, all.skipped_rows, all.duplicate_bars, all.report};
+    if (trades > 0)
+      data.report.warnings.push_back(
+          fmt::format("{} trade(s) are not bars, and are left out", trades));
+    for (auto& [symbol, held] : all.symbols) {
+      if (!held.bars.empty()) data.series.push_back(to_series(symbol, std::move(held.bars)));
+    }
+    return data;
+  });
 }
 
 MarketSummary summarize_market_data(const fs::path& path, const MarketOptions& options) {
-  Summation sums;
-  BySymbol<bool> seen;
-  int64_t skipped = 0;
-  for (const fs::path& file : files_at(path)) {
-    seen.start_file();
-    read_file(file, options, [&](const DbnRecords& records, const SymbolOf& symbol_of) {
-      for (const Bar& bar : records.bars) {
-        sums.add(bar);
-        seen(bar.instrument, bar.time, symbol_of) = true;
-      }
-      for (const Trade& trade : records.trades) {
-        sums.add(trade);
-        seen(trade.instrument, trade.received, symbol_of) = true;
-      }
-      skipped += records.skipped;
-    });
-  }
-  MarketSummary summary = sums.result();
-  summary.skipped_rows = skipped;
-  for (const auto& entry : seen.entries) summary.symbols.push_back(entry.first);
-  return summary;
+  return detail::within_memory(path, [&] {
+    const auto streamed = summarize(path, options, /*hold_dbn=*/false);
+    return streamed ? *streamed : summarize(path, options, /*hold_dbn=*/true).value();
+  });
 }
 
 std::string format_time(int64_t nanoseconds) {

@@ -52,10 +52,11 @@ class NpyHeader {
     constexpr std::string_view kMagic = "\x93NUMPY";
     constexpr size_t kLengthAt = kMagic.size() + 2;  // After the major and the minor version.
     constexpr uint32_t kLongestHeader = 4096;
-    TORCH_CHECK(
-        bytes.starts_with(kMagic) && bytes.size() >= kLengthAt + sizeof(uint32_t), name_,
-        ": not a .npy file",
-        bytes.starts_with("PK") ? " but an archive, as numpy.savez writes; use numpy.save" : "");
+    TORCH_CHECK(bytes.starts_with(kMagic) && bytes.size() >= kLengthAt + sizeof(uint32_t), name_,
+                ": not a .npy file",
+                bytes.starts_with("PK")
+                    ? " but an archive, as numpy.savez writes; use numpy.save"
+                    : "; it is mapped into memory, so it cannot be compressed either");
     const int version = static_cast<uint8_t>(bytes[kMagic.size()]);
     TORCH_CHECK(version >= 1 && version <= 3, name_, ": the format's version is ", version,
                 "; expected 1 to 3");

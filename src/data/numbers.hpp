@@ -3,6 +3,7 @@
 
 #include <hearth/data/text_options.hpp>
 
+#include <algorithm>
 #include <charconv>
 #include <memory>
 #include <optional>
@@ -10,9 +11,9 @@
 
 namespace hearth::data::detail {
 
-inline bool has_digit(std::string_view text) {
-  return text.find_first_of("0123456789") != std::string_view::npos;
-}
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+inline bool has_digit(std::string_view text) { return std::ranges::any_of(text, is_digit); }
 
 /// The number that is the whole of `text`, in C's notation.
 template <class T>
@@ -25,7 +26,12 @@ std::optional<T> plain_number(std::string_view text) {
 }
 
 /// A finite number with `mark` (Point or Comma) before its decimals. It may have thousands in
-/// groups of three, a currency sign, and a minus before or after it or brackets around it.
+/// groups, a currency sign, and a minus before or after it or brackets around it.
 std::optional<double> written_number(std::string_view text, DecimalMark mark);
+
+/// With either mark.
+inline bool is_number(std::string_view text) {
+  return written_number(text, DecimalMark::Point) || written_number(text, DecimalMark::Comma);
+}
 
 }  // namespace hearth::data::detail

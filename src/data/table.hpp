@@ -2,78 +2,108 @@
 // rows, comments and blank rows, and numbers in either decimal convention.
 #pragma once
 
-#include <hearth/data/text_options.hpp>
+#include <hearth/data/read_report.hpp>
 
 #include <functional>
-#include <optional>
 
-#include "data/text_file.hpp"
+#include "data/header.hpp"
 
 namespace hearth::data::detail {
 
-/// The normalised names under which a column may appear, the preferred one first.
-using ColumnNames = std::vector<std::string_view>;
+using RowTest = std::function<bool(const Records&)>;
 
 struct TableShape {
-  std::vector<ColumnNames> required;  ///< The header is the first record that has them all.
+  std::vector<Role> roles;  ///< The header is the first record that has all the required ones.
   /// For a table that may come without a header: whether a record is its first row.
-  std::function<bool(const std::vector<std::string_view>&)> is_first_row = {};
+  RowTest is_first_row = {};
   std::string description;  ///< Completes "expected ...".
 };
 
 class Table {
  public:
-  Table(const std::filesystem::path& path, const TableShape& shape, DecimalMark mark);
-  Table(const Table&) = delete;
-  Table& operator=(const Table&) = delete;
-  ~Table() = default;
+  /// Choices for roles of other tables are passed over.
+  Table(TextFile& file, TableShape shape, const ColumnChoices& choices, DecimalMark mark);
 
-  [[nodiscard]] bool has_header() const { return !names_.empty(); }
+  [[nodiscard]] bool has_header() const { return !header_.names().empty(); }
+  [[nodiscard]] const Header& header() const { return header_; }
   /// The fields in the header, or in the first row.
   [[nodiscard]] size_t width() const { return width_; }
-  [[nodiscard]] std::optional<size_t> find(const ColumnNames& names) const;
-  [[nodiscard]] std::optional<size_t> find_starting(std::string_view prefix) const;
-  /// As `find`, for a required column. Fails if two have that name.
-  [[nodiscard]] size_t column(const ColumnNames& names) const;
-  /// The last record before the table that is no comment.
-  [[nodiscard]] std::optional<Records> above() const;
+  /// Without a header: the last record before the table that is no comment.
+  [[nodiscard]] const std::optional<Records>& above() const { return above_; }
+  /// Takes that record as the header.
+  void adopt_header();
 
+  /// The column that the user chose for the role, or else the one with a usual name, or else
+  /// `otherwise`. Fails if two that differ claim the role, or if the column has another role.
+  std::optional<size_t> claim(const Role& role, std::optional<size_t> otherwise = {});
+  /// The same for a role that must have a column.
+  size_t require(const Role& role, std::optional<size_t> otherwise = {});
+  /// Gives back a column whose values do not suit its role.
+  void release(size_t column) { roles_[column].clear(); }
+  [[nodiscard]] bool is_free(size_t column) const {
+    return column < width_ && roles_[column].empty() && !chosen_[column];
+  }
+  [[nodiscard]] bool is_chosen(const Role& role) const { return choices_.contains(role.name); }
+
+  /// From now on a whole row is no comment for starting with a name such as "#AAPL".
+  void expect_names_first(bool names_first) { names_first_ = names_first; }
   /// Moves to the next row, past comments and repeats of the header. Returns false at the end.
-  /// With `names_first`, a whole row is no comment for starting with a name such as "#AAPL".
-  bool next(bool names_first = false);
+  bool next();
+  /// Counts this row as a note, and not as data.
+  void ignore_row() { ignore(records_); }
+  /// Whether the test holds for each row, or each of the first `limit`. The table does not move.
+  bool all_rows(const RowTest& test, int64_t limit = INT64_MAX) const;
+  /// Whether a column goes up by one from each row to the next, as pandas' index does.
+  [[nodiscard]] bool counts_rows(size_t column) const;
 
-  /// Empty for a missing field.
-  [[nodiscard]] std::string_view text(size_t column) const;
+  [[nodiscard]] const Records& row() const { return records_; }
+  [[nodiscard]] std::string_view text(size_t column) const { return records_.field(column); }
   [[nodiscard]] double number(size_t column);
-  [[nodiscard]] int64_t integer(size_t column);
+  /// `advice` ends the error for a value that is not whole.
+  [[nodiscard]] int64_t integer(size_t column, std::string_view advice = {});
   /// A number that may end in K, M or B.
   [[nodiscard]] double count(size_t column);
 
-  [[nodiscard]] size_t fields() const { return records_.fields().size(); }
-  /// Whether the row's first text is a word such as "Total".
-  [[nodiscard]] bool is_total() const;
-  /// Whether the file ends in this row, without a line ending.
-  [[nodiscard]] bool is_unfinished() const { return records_.is_unfinished(); }
+  /// Adds the columns and rows that were not used.
+  void account(ReadReport& report) const;
 
-  [[nodiscard]] int64_t line() const { return records_.line(); }
-  [[nodiscard]] const TextFile& file() const { return file_; }
+  [[nodiscard]] const TextFile& file() const { return *file_; }
+  /// Such as `column "Close"`, or `field 5` where it has no name.
+  [[nodiscard]] std::string name_of(size_t column) const;
   [[noreturn]] void fail(const std::string& message) const { records_.fail(message); }
   /// Fails with the column's name and its value in this row.
   [[noreturn]] void reject(size_t column, const std::string& expected) const;
+  /// Fails with the cause, the columns that there are, and `example` of the option that settles it.
+  [[noreturn]] void ask_for_columns(const std::string& cause, const std::string& example) const;
 
  private:
-  bool try_start(const TableShape& shape, const Records& candidate);
+  [[nodiscard]] size_t required_width(const Records& record) const;
+  [[nodiscard]] bool is_prose(Records record) const;
+  [[nodiscard]] bool is_row(const Records& record) const;
+  void find_start();
+  void start_at(const Records& record, bool is_header);
+  [[noreturn]] void fail_without_table(const Records& likeliest);
+  void use_header(Fields names);
+  void ignore(const Records& record);
   std::optional<double> read_number(size_t column, bool whole, size_t suffix = 0);
   void settle_decimal_mark(size_t column, bool whole);
 
-  TextFile file_;
-  Records records_{file_, ','};
-  Records start_ = records_;
-  std::vector<std::string_view> header_;
-  std::vector<std::string> names_;
-  size_t width_ = 0;
-  bool on_first_row_ = false;
+  TextFile* file_;
+  TableShape shape_;
+  ColumnChoices choices_;
   DecimalMark mark_;
+  Records records_{*file_, ','};
+  Records start_ = records_;
+  std::optional<Records> above_;
+  Header header_;
+  size_t width_ = 0;
+  std::vector<std::string> roles_;  // of each column
+  std::vector<bool> chosen_;        // whether the user gave the column a role
+  bool starts_with_row_ = false;
+  bool moved_ = false;
+  bool names_first_ = false;
+  int64_t ignored_rows_ = 0;
+  int64_t first_ignored_line_ = 0;
 };
 
 }  // namespace hearth::data::detail

@@ -1,144 +1,149 @@
 #include "data/text_file.hpp"
 
 #include <c10/util/Exception.h>
+#include <unicode/utf8.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 
 namespace hearth::data::detail {
 namespace {
 
-void append_utf8(std::string& text, uint32_t code) {
-  constexpr std::array<uint32_t, 4> kLead{0, 0xc0, 0xe0, 0xf0};
-  const int more = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
-  text += static_cast<char>(kLead.at(more) | code >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
-}
+constexpr size_t kMaxFields = 1 << 16;
+constexpr size_t kMaxRowBytes = 16 << 20;
+constexpr size_t kHeldBytes = 1 << 20;  // A file up to this size is never read twice.
 
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t at) -> uint32_t {
-    return static_cast<uint8_t>(bytes[at + (big_endian ? 0 : 1)]) << 8 |
-           static_cast<uint8_t>(bytes[at + (big_endian ? 1 : 0)]);
-  };
-  std::string text;
-  for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    uint32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 3 < bytes.size() && unit(at + 2) >> 10 == 0x37) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
+bool ends_line(char c) { return c == '\n' || c == '\r' || c == TextFile::kEnd; }
 
-void unify_line_endings(std::string& text) {
-  if (text.find('\r') == std::string::npos) return;
-  size_t kept = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '\r' && text[at + 1] == '\n') continue;
-    text[kept++] = text[at] == '\r' ? '\n' : text[at];
-  }
-  text.resize(kept);
-}
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kNoBreakSpace = "\xc2\xa0";
+/// Blanks, DOS's end-of-file mark, and the byte order marks that joining files leaves behind.
+void trim(std::string& field) {
+  const auto is_graphic = [](char c) { return c > ' ' && c <= '~'; };
+  if (field.empty() || (is_graphic(field.front()) && is_graphic(field.back()))) return;
+  std::string_view text = field;
   for (size_t before = 0; before != text.size();) {
     before = text.size();
-    if (text.starts_with(' ') || text.starts_with('\t')) text.remove_prefix(1);
-    if (text.ends_with(' ') || text.ends_with('\t')) text.remove_suffix(1);
-    if (text.starts_with(kNoBreakSpace)) text.remove_prefix(2);
-    if (text.ends_with(kNoBreakSpace)) text.remove_suffix(2);
+    for (const std::string_view padding : {" ", "\t", "\x1a", "\u00a0", "\ufeff"}) {
+      if (text.starts_with(padding)) text.remove_prefix(padding.size());
+      if (text.ends_with(padding)) text.remove_suffix(padding.size());
+    }
   }
-  return text;
+  field = std::string(text);
 }
 
 }  // namespace
 
-TextFile::TextFile(const std::filesystem::path& path) : name_(path.string()) {
-  std::error_code error;
-  if (std::filesystem::is_directory(path, error)) fail(0, "this is a folder; expected a file");
-  std::ifstream file(path, std::ios::binary);
-  if (!file) fail(0, std::string("cannot open this file: ") + std::strerror(errno));
-  const uint64_t size = std::filesystem::file_size(path, error);  // A pipe has none.
-  const auto check_size = [&](uint64_t bytes) {
-    if (bytes > kMaxTextBytes) fail(0, "the file is larger than the limit of 16 GiB");
-  };
-  if (!error) {
-    check_size(size);
-    text_.reserve(size);
-  }
-  std::array<char, 1 << 16> block{};
-  while (file.read(block.data(), block.size()) || file.gcount() > 0) {
-    check_size(text_.append(block.data(), file.gcount()).size());
-  }
-  if (file.bad()) fail(0, std::string("cannot read this file: ") + std::strerror(errno));
+TextFile::TextFile(std::filesystem::path path, std::string encoding)
+    : path_(std::move(path)), encoding_(std::move(encoding)), rereadable_(is_regular_file(path_)) {}
 
-  for (const char* magic : {"\x1f\x8b", "PK\x03\x04", "\x28\xb5\x2f\xfd"}) {
-    if (text_.starts_with(magic))
-      fail(0, "the file is compressed or a workbook; expected plain text");
+char TextFile::fetch(size_t position) {
+  if (position < begin_) {
+    stream_ = TextStream(path_, encoding_, LegacyText::Guess);
+    text_.clear();
+    begin_ = 0;
   }
-  const bool one_zero = text_.size() >= 2 && (text_[0] == 0) != (text_[1] == 0);
-  if (text_.starts_with("\xff\xfe") || text_.starts_with("\xfe\xff") || one_zero) {
-    if (text_.size() % 2 != 0) fail(0, "the file ends in the middle of a UTF-16 character");
-    text_ = from_utf16(text_, text_[0] == '\xfe' || text_[0] == 0);
+  while (position >= begin_ + text_.size()) {
+    if (rereadable_ && text_.size() > kHeldBytes && held_from_ > begin_) {
+      const size_t dropped = std::min(held_from_ - begin_, text_.size());
+      text_.erase(0, dropped);
+      begin_ += dropped;
+    }
+    const size_t held = text_.size();
+    if (!stream_.read(text_)) return kEnd;
+    TORCH_CHECK(text_.find('\0', held) == std::string::npos, place(),
+                ": the file holds binary data, as a workbook or an archive does; expected text");
   }
-  if (text_.starts_with("\xef\xbb\xbf")) text_.erase(0, 3);
-  if (text_.ends_with('\x1a')) text_.pop_back();  // DOS's end-of-file mark
-  if (text_.find('\0') != std::string::npos) fail(0, "the file holds binary data; expected text");
-  unify_line_endings(text_);
+  return text_[position - begin_];
+}
+
+std::string TextFile::place(int64_t line) const {
+  return line > 0 ? c10::str(path_.string(), ':', line) : path_.string();
 }
 
 void TextFile::fail(int64_t line, const std::string& message) const {
-  TORCH_CHECK(false, name_, line > 0 ? ":" + std::to_string(line) : "", ": ", message);
+  TORCH_CHECK(false, place(line), ": ", message, encoding_doubt().empty() ? "" : ". In this file, ",
+              encoding_doubt());
 }
 
-std::string_view Records::take_field() {
-  const std::string_view text = file_->text();
-  const auto at = [&](size_t i) { return i < text.size() ? text[i] : '\n'; };
-  const auto ends_field = [&](char c) {
-    return c == delimiter_ || c == '\n' || (c == '\t' && delimiter_ == kBlanks);
-  };
-  while (at(position_) == ' ') ++position_;
-  const size_t begin = position_;
-  if (at(begin) == '"') {
-    size_t close = text.find('"', begin + 1);
-    while (close != std::string::npos && at(close + 1) == '"') close = text.find('"', close + 2);
-    size_t after = close + 1;
-    while (close != std::string::npos && delimiter_ != kBlanks && at(after) == ' ') ++after;
-    if (close != std::string::npos && ends_field(at(after))) {  // Otherwise the quote is just text.
-      const std::string_view inside = text.substr(begin + 1, close - begin - 1);
-      next_line_ += std::ranges::count(inside, '\n');
-      position_ = after;
-      return trim(inside);
+bool Records::ends_field(char c) const {
+  return c == delimiter_ || ends_line(c) || (c == '\t' && delimiter_ == kBlanks);
+}
+
+/// Returns false if the quote is just text, since no other one closes the field.
+bool Records::take_quoted(std::string& field) {
+  size_t at = position_ + 1;
+  for (; file_->at(at) != '"' || file_->at(++at) == '"'; ++at) {
+    const char c = file_->at(at);
+    if (c == TextFile::kEnd || field.size() > kMaxRowBytes) return false;
+    if (c != '\r' || file_->at(at + 1) != '\n') field += c == '\r' ? '\n' : c;
+  }
+  while (delimiter_ != kBlanks && file_->at(at) == ' ') ++at;
+  if (!ends_field(file_->at(at))) return false;
+  next_line_ += std::ranges::count(field, '\n');
+  position_ = at;
+  return true;
+}
+
+std::string Records::take_field(size_t row_start) {
+  while (file_->at(position_) == ' ') ++position_;
+  std::string field;
+  if (file_->at(position_) != '"' || !take_quoted(field)) {
+    field.clear();
+    const bool to_line_end =
+        fields_.size() == 2 && file_->at(position_) == '{' && file_->at(position_ + 1) == '\'';
+    for (char c = file_->at(position_); to_line_end ? !ends_line(c) : !ends_field(c);
+         c = file_->at(++position_)) {
+      if (position_ - row_start > kMaxRowBytes) fail("the row is beyond the limit of 16 MiB");
+      field += c;
     }
   }
-  while (!ends_field(at(position_))) ++position_;
-  return trim(text.substr(begin, position_ - begin));
+  trim(field);
+  return field;
 }
 
 bool Records::next() {
-  const std::string_view text = file_->text();
-  while (position_ < text.size()) {
+  for (file_->hold_from(position_); file_->at(position_) != TextFile::kEnd;
+       file_->hold_from(position_)) {
     fields_.clear();
     line_ = next_line_++;
-    for (bool more = true; more; ++position_) {
-      const std::string_view field = take_field();
-      if (delimiter_ != kBlanks || !field.empty()) fields_.push_back(field);
+    const size_t row_start = position_;
+    char stop = delimiter_;
+    while (!ends_line(stop)) {
+      std::string field = take_field(row_start);
+      if (delimiter_ != kBlanks || !field.empty()) fields_.push_back(std::move(field));
       if (fields_.size() > kMaxFields) fail("the line has more than the limit of 65,536 fields");
-      more = position_ < text.size() && text[position_] != '\n';
+      stop = file_->at(position_++);
     }
-    if (!std::ranges::all_of(fields_, &std::string_view::empty)) return true;
+    if (stop == '\r' && file_->at(position_) == '\n') ++position_;
+    unfinished_ = stop == TextFile::kEnd;
+    if (!std::ranges::all_of(fields_, &std::string::empty)) return true;
   }
   return false;
 }
 
+bool Records::next_data() {
+  while (next()) {
+    if (!is_comment()) return true;
+  }
+  return false;
+}
+
+bool Records::is_comment() const {
+  if (!fields_[0].starts_with('#')) return fields_[0].starts_with('%');
+  const bool is_heading = delimiter_ == kBlanks && fields_[0].ends_with('#');
+  return is_heading || field(1).empty() || !is_spreadsheet_error(fields_[0]);
+}
+
+bool is_spreadsheet_error(std::string_view text) {
+  const auto is_foreign = [](char c) { return c == ' ' || (c >= 'a' && c <= 'z'); };
+  if (text.size() < 3 || text[0] != '#' || std::ranges::any_of(text, is_foreign)) return false;
+  const bool not_available = text == "#NV" || (text.find('/') != std::string_view::npos &&
+                                               (text[1] < '0' || text[1] > '9'));
+  return not_available || text.ends_with('!') || text.ends_with('?') || text.ends_with("###");
+}
+
 std::string excerpt(std::string_view text) {
-  std::string shown(text.substr(0, 40));
+  size_t size = std::min<size_t>(text.size(), 40);
+  while (size > 0 && size < text.size() && U8_IS_TRAIL(text[size])) --size;
+  std::string shown(text.substr(0, size));
   std::ranges::replace_if(shown, [](unsigned char c) { return c < ' '; }, ' ');
   return '"' + shown + (text.size() > shown.size() ? "...\"" : "\"");
 }

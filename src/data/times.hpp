@@ -1,9 +1,8 @@
-// Dates and times as people and programs write them.
+// Dates and times as people and programs write them, on strptime and ICU's time zones.
 #pragma once
 
 #include <hearth/data/text_options.hpp>
 
-#include <array>
 #include <optional>
 #include <string_view>
 
@@ -12,21 +11,24 @@ namespace hearth::data::detail {
 inline constexpr int64_t kSecond = 1'000'000'000;
 inline constexpr int64_t kDay = 86'400 * kSecond;
 
-/// A moment whose date may still need an order, which only the whole file can give.
-struct WrittenTime {
-  std::array<int, 3> date{1970, 1, 1};  ///< As written. Year, month, day unless `separator` is set.
-  char separator = 0;                   ///< Between numbers that could be in more than one order.
-  int64_t nanoseconds = 0;              ///< From that date's midnight in UTC.
+struct Moment {
+  int64_t local = 0;   ///< Nanoseconds since 1970, by the clocks of its own zone.
+  int32_t offset = 0;  ///< Seconds that those are ahead of UTC.
 
-  /// Nanoseconds since 1970. Empty if there is no such date in that order.
-  [[nodiscard]] std::optional<int64_t> resolve(DateOrder order) const;
+  [[nodiscard]] int64_t utc() const { return local - offset * kSecond; }
+  /// Days since 1970.
+  [[nodiscard]] int64_t date() const { return local / kDay - (local % kDay < 0 ? 1 : 0); }
+  [[nodiscard]] bool is_midnight() const { return local % kDay == 0; }
 };
 
-/// A date, perhaps with a time of day and an offset; or a count since 1970, whose size tells its
-/// unit; or a spreadsheet's day number.
-std::optional<WrittenTime> written_time(std::string_view text);
+/// A date, perhaps with a time of day and a zone; or a count since 1970, whose size tells its
+/// unit; or a spreadsheet's day number. `DateOrder::Auto` takes any order that makes a date.
+std::optional<Moment> written_time(std::string_view text, DateOrder order = DateOrder::Auto);
 
-/// A time of day on its own, perhaps with an offset, as nanoseconds from midnight in UTC.
-std::optional<int64_t> written_clock(std::string_view text);
+/// A time of day, perhaps with a zone, on the day that begins at `midnight`.
+std::optional<Moment> written_clock(std::string_view text, Moment midnight);
+
+/// For a date such as 03/04/24, which needs an order, the character between its numbers. Else 0.
+char open_separator(std::string_view text);
 
 }  // namespace hearth::data::detail

@@ -102,6 +102,9 @@ TEST(BarTable, ReadsTheUsualSpellingsOfATime) {
                               "20240315 143000",
                               "202403151430",
                               "20240315T143000Z",
+                              "20240315 10:30:00 US/Eastern",
+                              "2024-03-15 23:30 Japan",
+                              "2024-03-15T15:30+01:00[Europe/Paris]",
                               "1710513000",
                               "1710513000.0",
                               "1710513000000",
@@ -111,11 +114,14 @@ TEST(BarTable, ReadsTheUsualSpellingsOfATime) {
     EXPECT_EQ(time_of(written), "2024-03-15T14:30:00Z") << written;
   }
   EXPECT_EQ(time_of("1962-01-02 12:00:00.25 AM"), "1962-01-02T00:00:00.250Z");
+  EXPECT_EQ(time_of("2024-01-15 09:30 America/New_York"), "2024-01-15T14:30:00Z");
+  EXPECT_EQ(time_of("Tues, 3 Sept 2024 24:00"), "2024-09-04T00:00:00Z");
   EXPECT_EQ(time_of("02-Jan-62"), "1962-01-02T00:00:00Z");
   EXPECT_EQ(read("date,time,open,high,low,close\n2024-01-02 00:00:00,09:30,1,1,1,2\n"),
             "X 2024-01-02T09:30:00Z 2 0;");
-  for (const char* bad : {"2024-03-15 14.30", "050315", "2023-02-29", "2024-03-15 25:00",
-                          "2024-03-15 14:30 CEST", "12", "9999-01-01", "2024-03"}) {
+  for (const char* bad :
+       {"2024-03-15 14.30", "050315", "2023-02-29", "2024-03-15 25:00", "2024-03-15 14:30 CEST",
+        "2024-03-15 14:30 BST", "2024-03-15 14:30 Mars/Base", "12", "9999-01-01", "2024-03"}) {
     EXPECT_ERROR(time_of(bad), "X.csv:2: ") << bad;
   }
 }
@@ -160,6 +166,97 @@ TEST(BarTable, RefusesWhatItWouldHaveToGuess) {
   EXPECT_ERROR(read("Datum,Schluss,Hoch,Tief,Erster\n2024-01-02,2,3,1,2\n"), "no header");
   EXPECT_ERROR(read("2024-01-02,5,1,3,2\n"), "add a header");
   EXPECT_ERROR(read("open,high,low,close\n1,1,1,1\n"), "no date or time column");
+}
+
+TEST(BarTable, FindsColumnsThatHaveOrnamentsOrNoUsualName) {
+  for (const char* content : {
+           "date,1. open,2. high,3. low,4. close,5. adjusted close,6. "
+           "volume\n2024-03-15,1,1,1,2,9,9611909\n",
+           "Date ,OPEN ,HIGH ,LOW ,PREV. CLOSE ,close (₹),VOLUME "
+           "\n15-Mar-2024,1,1,1,9,₹2,\"96,11,909\"\n",
+           ",start_time,Open,High,Low,Close,Volume\n20000,2024-03-15,1,1,1,2,9611909\n",
+           "ticker,volume,open,close,high,low,cap,window_start\nX,9611909,1,2,1,1,1800000000,"
+           "1710460800000000000\n",
+           "name,date,open,high,low,close,volume\n2781,2024-03-15,1,1,1,2,9611909\n",
+           "Date;Open;High;Low;Close;Volume\n15/03/2024;1;1;1;2,0;9\xa0"
+           "611\xa0"
+           "909\n",
+       }) {
+    EXPECT_EQ(read(content), "X 2024-03-15T00:00:00Z 2 9611909;") << content;
+  }
+  EXPECT_EQ(read("date,open,high,low,close,symbol\n2024-03-15,1,1,1,2,\"A \"\"B\"\"\"\n"),
+            "A \"B\" 2024-03-15T00:00:00Z 2 0;");
+  EXPECT_ERROR(read(",open,high,low,close\n20000,1,1,1,1\n20001,1,1,1,1\n20002,1,1,1,1\n"),
+               "--columns date=");
+  EXPECT_ERROR(read("date,open,high,low,close,Volume BTC,Volume USD\n2024-03-15,1,1,1,1,2,3\n"),
+               "column \"Volume BTC\" and column \"Volume USD\" could both be the volume");
+}
+
+TEST(BarTable, TheUserSettlesAHeaderInAnyLanguage) {
+  const std::string content = "行情\n收盘,日期,开盘,最高,最低,成交量\n2,2024-03-15,1,3,1,50\n";
+  EXPECT_ERROR(read(content), "The columns are \"收盘\", \"日期\"");
+  EXPECT_ERROR(read(content), "--columns open=NAME,high=NAME,low=NAME,close=NAME");
+  data::ColumnChoices columns{
+      {"open", "开盘"}, {"high", "最高"}, {"low", "最低"}, {"close", "收盘"}, {"volume", "成交量"}};
+  EXPECT_EQ(read(content, {.columns = columns}), "X 2024-03-15T00:00:00Z 2 50;");
+  columns["low"] = "低";
+  EXPECT_ERROR(read(content, {.columns = columns}), "there is no column \"低\"");
+  columns = {{"close", "1"}, {"date", "2"}, {"open", "3"}, {"high", "4"}, {"low", "5"}};
+  EXPECT_EQ(read(content, {.columns = columns}), "X 2024-03-15T00:00:00Z 2 0;");
+}
+
+TEST(BarTable, AccountsForEachRowAndColumn) {
+  TempFolder folder;
+  const auto file = folder.write(
+      "X.csv",
+      "Prices\n,Date,Open,High,Low,Close,Adj Close\n# a comment\n"
+      "0,2024-01-02,1,1,1,2,2\n1,#VALUE!,1,1,1,2,2\n2,2024-01-04,1,1,1,#N/A,2\nTotal,,2,2,2,4,4\n");
+  const data::MarketData market = data::read_bars(file);
+  EXPECT_EQ(std::tie(market.skipped_rows, market.report.ignored_rows,
+                     market.series.at(0).missing_volumes),
+            std::tuple(2, 3, 1));
+  EXPECT_EQ(market.report.first_ignored_row, file.string() + ":1");
+  EXPECT_THAT(market.report.ignored_columns, ::testing::ElementsAre("column 1", "Adj Close"));
+  EXPECT_THAT(market.report.text(), HasSubstr("1 bar(s) are missing their volume"));
+  EXPECT_EQ(read(c10::str(kHeader, "#VALUE!,1,1,1,1,1\n#NV,1,1,1,1,1\n######,1,1,1,1,1\n")),
+            "skipped 3");
+}
+
+TEST(BarFolder, MergesTheFilesOfASymbol) {
+  TempFolder folder;
+  folder.write("A-01.csv", c10::str(kHeader, "2024-01-30,1,1,1,1,5\n2024-01-31,1,1,1,2,\n"));
+  folder.write("A-02.txt", c10::str(kHeader, "2024-02-01,1,1,1,3,5\n"));
+  folder.write("README.txt", "Prices of A.\n");
+  folder.write("plot.png", "");
+  const data::MarketData apart = data::read_bars(folder.path());
+  EXPECT_EQ(apart.series.size(), 2);
+  EXPECT_THAT(apart.report.ignored_files, ::testing::ElementsAre("README.txt", "plot.png"));
+  EXPECT_THAT(apart.report.text(), HasSubstr("A-01 and A-02 are separate symbols"));
+
+  // The same day again, by the clocks of Tokyo.
+  folder.write("A-03.csv", c10::str(kHeader, "2024-01-31T00:00+09:00,1,1,1,2,7\n"));
+  for (const data::MarketOptions& options :
+       {data::MarketOptions{.symbol = "A"}, {.symbol_pattern = "(.+)-"}}) {
+    const data::MarketSummary s = data::summarize_market_data(folder.path(), options);
+    EXPECT_EQ(std::tie(s.bars, s.duplicate_bars, s.missing_volumes, s.volume),
+              std::tuple(3, 1, 0, 17));
+    EXPECT_THAT(s.symbols, ::testing::ElementsAre("A"));
+  }
+  folder.write("A-04.csv", c10::str(kHeader, "2024-02-01,1,1,1,4,5\n"));
+  EXPECT_ERROR(data::read_bars(folder.path(), {.symbol = "A"}),
+               "A-04.csv: the bar of A at 2024-02-01T00:00:00Z conflicts with");
+  EXPECT_ERROR(data::read_bars(folder.path(), {.symbol_pattern = "B"}),
+               "finds nothing in \"A-01\"");
+  EXPECT_ERROR(data::read_bars(folder.path(), {.symbol_pattern = "("}), "is no regular expression");
+}
+
+TEST(BarFolder, ABarKeepsTheDateOfItsOwnZone) {
+  TempFolder folder;
+  folder.write("a.csv", c10::str(kHeader, "1970-01-05 00:00+09:00,1,1,1,1,1\n"));
+  folder.write("b.csv", c10::str(kHeader, "1970-01-05 23:00-05:00,1,1,1,1,1\n"));
+  const data::MarketData market = data::read_bars(folder.path());
+  ASSERT_EQ(market.series.size(), 2);
+  for (const data::BarSeries& series : market.series) EXPECT_EQ(series.date.item<int64_t>(), 4);
 }
 
 TEST(BarTable, ReadsVendorsExports) {

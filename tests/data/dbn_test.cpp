@@ -70,6 +70,7 @@ TEST(Dbn, StreamsEveryVersionPlainAndCompressed) {
       EXPECT_EQ(std::tie(s.first_close, s.last_close, s.low, s.high),
                 std::tuple(1.1, -0.25, -0.25, 9));
       EXPECT_EQ(s.symbols, (std::vector<std::string>{"7", "ESH4", "NQH4"}));
+      EXPECT_THAT(s.report.text(), HasSubstr("1 record(s) are neither bars nor trades"));
     }
   }
 }
@@ -95,6 +96,17 @@ TEST(Dbn, ReadsAFileOnceThatAFolderHoldsPackedAndUnpacked) {
   EXPECT_EQ(data::summarize_market_data(folder.path()).bars, 2);
 }
 
+TEST(Dbn, MergesFilesThatOverlap) {
+  TempFolder folder;
+  folder.write("a.dbn", head(3) + bar(kNewYear2024, 1) + bar(kNewYear2024 + 1, 2));
+  folder.write("b.dbn", head(3) + bar(kNewYear2024 + 1, 2) + bar(kNewYear2024 + 2, 3));
+  const data::MarketSummary s = data::summarize_market_data(folder.path());
+  EXPECT_EQ(std::tie(s.bars, s.duplicate_bars, s.series, s.volume), std::tuple(3, 1, 1, 15));
+  EXPECT_EQ(data::read_bars(folder.path()).series.at(0).close.numel(), 3);
+  folder.write("c.dbn", head(3) + bar(kNewYear2024, 7));
+  EXPECT_ERROR(data::summarize_market_data(folder.path()), "c.dbn: the bar of ESH4 at 2024-01-01");
+}
+
 TEST(Dbn, RefusesAFileThatIsCutAnywhereButBetweenRecords) {
   const std::string plain = head(2) + bar(1, 1);
   for (const std::string& whole : {plain, compressed(plain)}) {
@@ -117,7 +129,8 @@ TEST(Dbn, RefusesImpossibleLengths) {
   EXPECT_ERROR(summary(changed(first, bytes(uint8_t{0}))),
                c10::str("at byte ", first, " has the impossible length 0"));
   EXPECT_ERROR(summary(changed(first, "\5")), "too short for a bar");
-  EXPECT_ERROR(summary(compressed("Date,Open")), "not DBN");
+  EXPECT_ERROR(data::DbnReader(TempFolder().write("a.zst", compressed("Date,Open,High"))),
+               "not DBN");
 }
 
 /// The rows of a table without quotes, below its header.

@@ -43,6 +43,7 @@ struct DbnRecords {
   std::vector<Bar> bars = {};
   std::vector<Trade> trades = {};
   int64_t skipped = 0;  ///< Those with an undefined price or time.
+  int64_t others = 0;   ///< Records of other kinds, which are passed over.
 };
 
 /// Reads a file of any size in constant memory. Other kinds of record are passed over. A file that

@@ -1,10 +1,11 @@
 // Readers for edge lists, Matrix Market and NumPy files, and node-classification folders.
 //
-// They take UTF-8 and UTF-16 with any line ending. A bad file throws c10::Error with one line that
-// names the file, the place and the cause. docs/data.md has the formats and their limits.
+// A bad file throws c10::Error with one line that names the file, the place and the cause.
+// docs/data.md has the formats and their limits.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <hearth/data/read_report.hpp>
 #include <hearth/data/text_options.hpp>
 #include <hearth/detail/export.hpp>
 
@@ -13,22 +14,37 @@
 
 namespace hearth::data {
 
+enum class EdgeDirection : std::uint8_t {
+  Auto,        ///< Directed, unless the file says otherwise.
+  Directed,    ///< Each row is one edge, whatever the file says.
+  Undirected,  ///< An edge's reverse is added, unless the file has that too.
+};
+
 struct EdgeListOptions {
   /// Renumbers the ids that occur as 0, 1, ... in ascending order.
   bool compact_ids = false;
   /// Ids must be below this. Without it, the count is the largest id plus one.
   std::optional<int64_t> num_nodes = {};
   DecimalMark decimal_mark = DecimalMark::Auto;
+  ColumnChoices columns = {};  ///< The roles are source, target, weight and direction.
+  std::string encoding = {};   ///< Such as "windows-1252". Without it, ICU detects it.
+  EdgeDirection direction = EdgeDirection::Auto;
+  /// Takes ids as text, even if most of them are numbers.
+  bool text_ids = false;
 };
 
 struct EdgeList {
-  at::Tensor edge_index;   ///< [2, E] int64, in the file's order.
+  at::Tensor edge_index;   ///< [2, E] int64, in the file's order. Added reverses come last.
   at::Tensor edge_weight;  ///< [E] float32. Undefined where the file has no weights.
   at::Tensor node_ids;     ///< With `compact_ids`: each node's id in the file.
   int64_t num_nodes = 0;
+  /// Where ids are text: each node's id in the file, in the order of first appearance.
+  std::vector<std::string> node_names = {};
+  ReadReport report = {};
 };
 
-/// Reads a CSV file with source and target columns, or SNAP's headerless text.
+/// Reads a table with source and target columns, headerless text as SNAP and NetworkX write it, or
+/// an adjacency matrix in Matrix Market's format.
 HEARTH_API EdgeList read_edge_list(const std::filesystem::path& file,
                                    const EdgeListOptions& options = {});
 
@@ -46,12 +62,15 @@ HEARTH_API at::Tensor map_npy(const std::filesystem::path& file);
 struct NodeDataset {
   at::Tensor edge_index;   ///< [2, E] int64
   at::Tensor edge_weight;  ///< [E] float32, or undefined
-  at::Tensor features;     ///< [N, F]: float32 from a .mtx, sparse or dense, or a mapped .npy
+  at::Tensor features;     ///< [N, F]: float32, sparse or dense, or a mapped .npy
   at::Tensor labels;       ///< [N] int64; -1 where a node has none
   at::Tensor train;        ///< The indices of each split's nodes, ascending.
   at::Tensor validation;
   at::Tensor test;
   int64_t num_classes = 0;
+  std::vector<std::string> node_names = {};   ///< Where ids are text: each node's id.
+  std::vector<std::string> class_names = {};  ///< Where labels are text: each class's, sorted.
+  ReadReport report = {};
 
   [[nodiscard]] int64_t num_nodes() const { return labels.size(0); }
 
@@ -65,8 +84,18 @@ struct NodeDataset {
   }
 };
 
-/// Reads a folder that holds edges.csv (or .tsv or .txt), nodes.csv, and features.mtx or
-/// features.npy.
+/// As in `EdgeListOptions`, for all tables of the folder.
+struct NodeDatasetOptions {
+  DecimalMark decimal_mark = DecimalMark::Auto;
+  ColumnChoices columns = {};  ///< An edge list's roles, and id, label, split and feature-id.
+  std::string encoding = {};
+  EdgeDirection direction = EdgeDirection::Auto;
+  bool text_ids = false;
+};
+
+/// Reads a folder that holds the files edges, nodes and features.
+HEARTH_API NodeDataset read_node_dataset(const std::filesystem::path& folder,
+                                         const NodeDatasetOptions& options);
 HEARTH_API NodeDataset read_node_dataset(const std::filesystem::path& folder,
                                          DecimalMark decimal_mark = DecimalMark::Auto);
 

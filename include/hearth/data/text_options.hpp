@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 
 namespace hearth::data {
 
@@ -17,5 +19,10 @@ enum class DateOrder : std::uint8_t {
   MonthFirst,
   YearFirst,
 };
+
+/// Says which column plays a role, as in {{"close", "Schluss"}, {"volume", "6"}}. A number is the
+/// column's position, from 1, and an empty name means that no column does. The other roles go by
+/// their usual names.
+using ColumnChoices = std::map<std::string, std::string>;
 
 }  // namespace hearth::data
