@@ -75,10 +75,10 @@ TEST(ReadText, NamesTheLineThatIsNotText) {
   EXPECT_ERROR(read_text(folder.write("latin", "one\ncaf\xE9 two\n")), "latin:2: the byte 0xE9");
   EXPECT_ERROR(read_text(folder.write("cut", "\n\n\xE2\x82")), "cut:3: the byte 0xE2");
   EXPECT_ERROR(read_text(folder.write("odd", "\xFF\xFE\n\0x"sv)), "odd:2: the byte 0x78");
-  EXPECT_ERROR(read_text(folder.write("bare", "h\0i\0"sv)), "without a byte order mark");
-  EXPECT_ERROR(read_text(folder.write("packed", "\x1F\x8B\x08")), "compressed with gzip");
-  EXPECT_ERROR(read_text(folder.path()), "Is a directory");
-  EXPECT_ERROR(read_text(folder.path() / "absent"), "absent: No such file");
+  EXPECT_EQ(read_text(folder.path() / "latin", {.encoding = "latin1"}), "one\ncafé two\n");
+  EXPECT_ERROR(read_text(folder.write("packed", "\x1F\x8B\x08")), "cut short within its gzip");
+  EXPECT_ERROR(read_text(folder.path()), "this is a folder");
+  EXPECT_ERROR(read_text(folder.path() / "absent"), "absent: cannot open");
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ struct TextDatasetOptions {
   int64_t max_validation_tokens = 4096;
   /// With this, all of that file is the held-out data, and all of the other is trained on.
   std::optional<std::filesystem::path> validation_file = std::nullopt;
+  std::string encoding = {};  ///< Of the files, as in `ReadTextOptions`.
 };
 
 /// What became of the examples in a file of JSON Lines.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "data/reading.hpp"
 #include "io/json.hpp"
 
 namespace hearth::detail {
@@ -59,10 +60,9 @@ std::string keys_of(const Json& object) {
 }  // namespace
 
 bool looks_like_json(std::string_view text, const std::string& name) {
-  std::string extension = std::filesystem::path(name).extension().string();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  if (extension == ".json" || extension == ".jsonl" || extension == ".ndjson") return true;
-  TORCH_CHECK(extension != ".csv" && extension != ".tsv", name,
+  const std::string extension = data::detail::extension_of(name);
+  if (extension == "json" || extension == "jsonl" || extension == "ndjson") return true;
+  TORCH_CHECK(extension != "csv" && extension != "tsv", name,
               ": this is a table; convert it to JSON Lines, or set the format to plain text");
   if (opens_object(text) || opens_array_of_objects(text)) return true;
   int64_t lines = 0;

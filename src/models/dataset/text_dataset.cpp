@@ -207,7 +207,7 @@ TextDataset make_text_dataset(std::string_view text, const std::string& name,
   check_enough(training, options.validation_file ? 1 : 2, options.context);
   Corpus held;
   if (const auto& file = options.validation_file) {
-    held = encoder.encode(read_text(*file), file->string());
+    held = encoder.encode(read_text(*file, {.encoding = options.encoding}), file->string());
     check_enough(held, 1, options.context);
   } else if (training.report) {
     held = hold_out_examples(training, options);
@@ -230,7 +230,8 @@ TextDataset make_text_dataset(std::string_view text, const std::string& name,
 
 TextDataset read_text_dataset(const std::filesystem::path& path, const Tokenizer& tokenizer,
                               const TextDatasetOptions& options) {
-  return make_text_dataset(read_text(path), path.string(), tokenizer, options);
+  return make_text_dataset(read_text(path, {.encoding = options.encoding}), path.string(),
+                           tokenizer, options);
 }
 
 }  // namespace hearth::models

@@ -119,7 +119,7 @@ void FolderUpdate::add_companions(const models::CausalLM& model) {
   if (!files.empty()) {  // With no tokenizer to bring, the one here stays.
     for (const fs::path& name : tokenizer_files_in(folder_)) drop(name);
   }
-  for (const auto& [name, from] : files) add_bytes(name, read_file(from / name));
+  for (const auto& [name, from] : files) add_bytes(name, read_file(from / name, kLargestTokenizer));
 
   drop(kGenerationFile);
   const auto from = std::ranges::find_if(

@@ -172,7 +172,7 @@ struct __attribute__((visibility("hidden"))) Tokenizer::Impl {
 Tokenizer Tokenizer::load(const std::filesystem::path& path) {
   std::error_code ignored;
   const auto file = std::filesystem::is_directory(path, ignored) ? path / "tokenizer.json" : path;
-  const Json content = detail::read_json_object(file);
+  const Json content = detail::read_json_object(file, detail::kLargestTokenizer);
   try {
     return Tokenizer(std::make_shared<const Impl>(content));
   } catch (const c10::Error& error) {
