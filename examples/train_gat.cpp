@@ -21,7 +21,7 @@ using hearth::data::NodeDataset;
 struct Arguments {
   hearth::HardwareConfig hardware;
   std::optional<std::string> data;
-  hearth::data::DecimalMark decimal_mark = hearth::data::DecimalMark::Auto;
+  hearth::data::NodeDatasetOptions reading;
   uint64_t seed = 0;
   int64_t epochs = 1000;
   int64_t patience = 100;
@@ -77,7 +77,7 @@ double accuracy_on(const at::Tensor& nodes, const at::Tensor& logits, const Node
 }
 
 NodeDataset load(const Arguments& a) {
-  NodeDataset data = example::load_graph(a.data, a.decimal_mark, std::cerr);
+  NodeDataset data = example::load_graph(a.data, a.reading, std::cerr);
   data.features = data.features.to(at::kFloat);
   if (!a.raw_features) data.features = example::normalize_rows(data.features);
   if (a.dense) data.features = data.features.to_dense();
@@ -182,7 +182,7 @@ int main(int argc, char** argv) {
         app.add_option("--weight-decay", a.weight_decay, "The L2 penalty");
         app.add_flag("--raw-features", a.raw_features, "Don't normalise the rows of the features");
         app.add_flag("--dense", a.dense, "Hold sparse features as a dense matrix");
-        example::add_decimal_mark_flag(app, a.decimal_mark);
+        example::add_graph_flags(app, a.reading);
         app.add_flag("--report", a.report, "First print the hardware report");
         example::add_hardware_flags(app, a.hardware);
         app.add_flag("--json", a.json, "End with one JSON object on standard output");

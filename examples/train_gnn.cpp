@@ -54,7 +54,7 @@ int train(const Arguments& a) {
   std::optional<hearth::FolderLock> lock;
   if (a.checkpoint) lock.emplace(*a.checkpoint, group);
   std::ostream notes(group.is_main() ? std::cerr.rdbuf() : nullptr);
-  hearth::data::NodeDataset data = example::load_graph(a.data, a.decimal_mark, notes);
+  hearth::data::NodeDataset data = example::load_graph(a.data, a.reading, notes);
   const example::Recipe recipe = example::recipe_for(a, data);
   if (data.edge_weight.defined() && !takes_edge_weights(recipe, a)) {
     notes << "The edges' weights are not used: sage takes none, and gcn none with --fanout.\n";

@@ -1,9 +1,9 @@
 // Trains a character-level language model on a text file.
 #include <fmt/format.h>
+#include <hearth/data/characters.hpp>
 #include <nlohmann/json.hpp>
 
 #include "common/generated_text.hpp"
-#include "lm/characters.hpp"
 #include "lm/trainer.hpp"
 
 namespace {
@@ -29,7 +29,7 @@ double loss_over(hearth::ProcessGroup& group, const hearth::HardwareManager& hw,
 }
 
 std::string sample(const hearth::HardwareManager& hw, LanguageModel& model,
-                   const example::Characters& text, const Arguments& a) {
+                   const hearth::data::Characters& text, const Arguments& a) {
   constexpr double kTemperature = 0.8;
   at::Tensor ids = hw.prepare_data(text.ids.slice(0, 0, 1).to(at::kLong).unsqueeze(0));
   std::string written;
@@ -51,7 +51,8 @@ int train(const Arguments& a) {
   // A path that cannot be written should fail before the training.
   if (a.save_weights && group.is_main()) hearth::check_writable(*a.save_weights);
   if (!a.text) notes << "No --text was given, so this trains on generated sentences.\n";
-  const example::Characters text(a.text ? example::read_text(*a.text) : example::generated_text());
+  const auto text = a.text ? hearth::data::read_characters(*a.text, a.encoding)
+                           : hearth::data::to_characters(example::generated_text());
   const int64_t length = text.ids.numel();
   const int64_t split = length * 9 / 10;
   TORCH_CHECK(split > a.shape.context && length - split >= 2, a.text.value_or("the generated text"),

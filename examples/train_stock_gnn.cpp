@@ -77,10 +77,12 @@ class Network : public torch::nn::Module {
 };
 
 Panel load(const Arguments& a) {
-  Panel panel(a.data ? hearth::data::read_bars(*a.data, a.market).series
-                     : example::generated_stocks());
+  const auto market = a.data ? hearth::data::read_bars(*a.data, a.market)
+                             : hearth::data::MarketData{example::generated_stocks()};
+  Panel panel(market.series);
   TORCH_CHECK(panel.stocks() >= 2, a.data.value_or(""), ": ", panel.stocks(), " symbol(s) have ",
               Panel::kFewestReturns, " returns in the training period; a graph needs at least 2");
+  std::cerr << market.report.text();
   if (!a.data) std::cerr << "No --data was given, so this trains on generated stocks.\n";
   if (!panel.left_out.empty())
     std::cerr << "Too little history, so left out: " << c10::Join(", ", panel.left_out) << '\n';
@@ -146,8 +148,7 @@ int main(int argc, char** argv) {
         app.add_option(
             "--data", a.data,
             "A folder with a file of bars for each stock; without it they are generated");
-        example::add_decimal_mark_flag(app, a.market.decimal_mark);
-        example::add_date_order_flag(app, a.market.date_order);
+        example::add_market_flags(app, a.market);
         app.add_option("--seed", a.seed, "Of the weights and the batches");
         app.add_option("--epochs", a.epochs, "The one with the lowest validation loss is tested")
             ->check(positive);

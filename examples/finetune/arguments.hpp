@@ -84,6 +84,7 @@ inline void add_model_flags(CLI::App& app, Arguments& a) {
 
 inline void add_text_flags(CLI::App& app, Arguments& a) {
   using enum hearth::models::TextFormat;
+  add_encoding_flag(app, a.data.encoding);
   auto* text = app.add_option("--text", a.text,
                               "Plain text, or JSON Lines of prompts and completions; without it a "
                               "text is generated");

@@ -23,7 +23,7 @@ inline const std::map<std::string, LayerKind> kLayerKinds{{"gat", LayerKind::Gat
 
 struct Arguments : RunFlags {
   std::optional<std::string> data;
-  hearth::data::DecimalMark decimal_mark = hearth::data::DecimalMark::Auto;
+  hearth::data::NodeDatasetOptions reading;
   std::string model;
   std::vector<int64_t> fanout;  ///< Empty for the whole graph.
   int64_t batch = 1024;
@@ -144,7 +144,7 @@ inline void add_options(CLI::App& app, Arguments& a) {
   app.add_option("--lr", a.learning_rate, "Adam's learning rate; 0.01, or 0.003 in blocks");
   app.add_option("--weight-decay", a.weight_decay, "The L2 penalty; 5e-4, or 0 in blocks");
   app.add_flag("--raw-features", a.raw_features, "Don't scale the features");
-  add_decimal_mark_flag(app, a.decimal_mark);
+  add_graph_flags(app, a.reading);
   add_run_flags(app, a);
 }
 

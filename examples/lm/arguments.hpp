@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/data_flags.hpp"
 #include "common/run_flags.hpp"
 #include "language_model.hpp"
 
@@ -8,6 +9,7 @@ namespace example {
 /// The defaults are nanoGPT's for a CPU.
 struct Arguments : RunFlags {
   std::optional<std::string> text;
+  std::string encoding;
   ModelShape shape;
   uint64_t seed = 0;
   int64_t steps = 2000;
@@ -26,6 +28,7 @@ struct Arguments : RunFlags {
 inline void add_options(CLI::App& app, Arguments& a) {
   app.add_option("--text", a.text,
                  "A text file, whose last tenth is held out; without it one is generated");
+  add_encoding_flag(app, a.encoding);
   app.add_option("--seed", a.seed, "Of the weights, the batches and the sample");
   app.add_option("--steps", a.steps, "Of the optimizer")->check(kPositive);
   app.add_option("--batch", a.batch, "Sequences in a step, over all ranks")->check(kPositive);

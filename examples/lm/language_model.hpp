@@ -45,7 +45,7 @@ class LanguageModelImpl : public torch::nn::Module {
 
   /// From ids [B, L] to the logits of each next character.
   at::Tensor forward(const at::Tensor& ids) {
-    at::Tensor x = embedding_(ids);
+    at::Tensor x = embedding_(ids.to(at::kLong));
     for (auto& block : blocks_) x = block(x, mask_);
     return head_(hearth::fused_rms_norm(x, norm_weight_));
   }

@@ -7,21 +7,32 @@
 
 namespace example {
 
+/// Whether nearly each bar has a date to itself.
+inline bool has_daily_bars(const hearth::data::BarSeries& stock) {
+  return 10 * stock.date.diff().eq(0).sum().item<int64_t>() < stock.date.numel();
+}
+
 /// 70% of the days train, 15% validate and 15% test. Only training days set the scales.
 struct Panel {
   static constexpr int64_t kFewestReturns = 30;
 
   /// Leaves out stocks with too few returns in the training period, or none that differ.
   explicit Panel(const std::vector<hearth::data::BarSeries>& stocks) {
+    // Daily bars go by their own dates, since midnight is another moment in each zone.
+    const bool daily = std::ranges::all_of(stocks, has_daily_bars);
+    const auto times_of_returns = [daily](const hearth::data::BarSeries& stock) {
+      return (daily ? stock.date : stock.time).slice(0, 1);
+    };
     std::vector<at::Tensor> times{at::empty({0}, at::kLong)};
-    for (const auto& stock : stocks) times.push_back(stock.time.slice(0, 1));
+    for (const auto& stock : stocks) times.push_back(times_of_returns(stock));
     const at::Tensor days = std::get<0>(at::_unique(at::cat(times), /*sorted=*/true));
     validation_start = days.numel() * 70 / 100;
     test_start = days.numel() * 85 / 100;
     std::vector<at::Tensor> columns;
     for (const auto& stock : stocks) {
       const at::Tensor column = at::full({days.numel()}, NAN, at::kDouble);
-      column.index_put_({at::searchsorted(days, stock.time.slice(0, 1))}, stock.close.log().diff());
+      column.index_put_({at::searchsorted(days, times_of_returns(stock))},
+                        stock.close.log().diff());
       const at::Tensor early = column.slice(0, 0, validation_start);
       const at::Tensor known_early = early.index({early.isfinite()});
       const double scale =
@@ -72,14 +83,15 @@ inline std::vector<hearth::data::BarSeries> generated_stocks() {
   constexpr int64_t kDays = 1200;
   const at::Tensor noise =
       at::randn({28, kDays}, at::make_generator<at::CPUGeneratorImpl>(1), at::kDouble);
-  const at::Tensor time = at::arange(kDays, at::kLong) * 86'400'000'000'000;
+  const at::Tensor date = at::arange(kDays, at::kLong);
+  const at::Tensor time = date * 86'400'000'000'000;
   std::vector<hearth::data::BarSeries> stocks;
   for (int64_t i = 0; i < 24; ++i) {
     const at::Tensor sector = noise[24 + i / 6];
     const at::Tensor close =
         100 * (0.01 * (sector + 0.6 * sector.roll(1) + 1.5 * noise[i])).cumsum(0).exp();
     stocks.push_back(
-        {"S" + std::to_string(i), time, close, close, close, close, at::zeros_like(close)});
+        {"S" + std::to_string(i), time, close, close, close, close, at::zeros_like(close), date});
   }
   return stocks;
 }

@@ -1,6 +1,7 @@
 // The subcommands of `hearth`.
 #pragma once
 
+#include <hearth/data/graph_files.hpp>
 #include <hearth/data/market_files.hpp>
 #include <hearth/device/config.hpp>
 
@@ -16,9 +17,14 @@ struct InfoArguments {
 
 void run_info(const InfoArguments& arguments);
 
+enum class DataKind : uint8_t { Bars, Edges, Graph };
+
 struct DataArguments {
   std::string path;
-  data::MarketOptions market;
+  DataKind kind = DataKind::Bars;
+  data::MarketOptions market;  ///< Its options for tables hold for every kind.
+  data::NodeDatasetOptions graph;
+  bool compact_ids = false;
   bool json = false;
 };
 
@@ -27,6 +33,7 @@ void run_data(const DataArguments& arguments);
 struct TokenizeArguments {
   std::string model;
   std::string path;
+  std::string encoding;
   bool crlf_as_lf = false;
   bool json = false;
 };

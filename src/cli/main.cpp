@@ -9,11 +9,6 @@
 namespace hearth::cli {
 namespace {
 
-void add_market_flags(CLI::App& command, data::MarketOptions& options) {
-  example::add_decimal_mark_flag(command, options.decimal_mark);
-  example::add_date_order_flag(command, options.date_order);
-}
-
 void add_info(CLI::App& app, InfoArguments& a) {
   CLI::App& command =
       *app.add_subcommand("info", "Print the machine, the settings and the reason for each");
@@ -24,13 +19,36 @@ void add_info(CLI::App& app, InfoArguments& a) {
   command.callback([&] { run_info(a); });
 }
 
+void refuse_flags(const CLI::App& command, const std::vector<std::string>& flags, const char* why) {
+  for (const std::string& flag : flags) {
+    if (command.count(flag) > 0) throw CLI::ValidationError(flag, why);
+  }
+}
+
 void add_data(CLI::App& app, DataArguments& a) {
   CLI::App& command = *app.add_subcommand(
-      "data", "Summarise market data: OHLCV tables, DBN files, or a folder of them");
-  command.add_option("FILE", a.path, "What to read")->required();
-  add_market_flags(command, a.market);
+      "data", "Summarise market data, an edge list or a graph's folder, and say what goes unused");
+  command.add_option("FILE", a.path, "A file or a folder")->required();
+  using enum DataKind;
+  example::add_choice(command, "--as", a.kind, {{"bars", Bars}, {"edges", Edges}, {"graph", Graph}},
+                      "What to read it as; by default bars");
+  example::add_table_flags(command, a.market,
+                           c10::str(example::kBarRoles, "; for graphs ", example::kGraphRoles));
+  example::add_bar_flags(command, a.market);
+  example::add_edge_flags(command, a.graph);
+  command.add_flag("--compact-ids", a.compact_ids, "Count only the node ids that occur");
   command.add_flag("--json", a.json, "Print one JSON object");
-  command.callback([&] { run_data(a); });
+  command.callback([&] {
+    if (a.kind != Edges) refuse_flags(command, {"--compact-ids"}, "this needs --as edges");
+    if (a.kind == Bars) {
+      refuse_flags(command, {"--directed", "--undirected", "--text-ids"},
+                   "this needs --as edges or --as graph");
+    } else {
+      refuse_flags(command, {"--date-order", "--symbol-name", "--symbol-pattern"},
+                   "this is for bars");
+    }
+    run_data(a);
+  });
 }
 
 void add_tokenize(CLI::App& app, TokenizeArguments& a) {
@@ -39,6 +57,7 @@ void add_tokenize(CLI::App& app, TokenizeArguments& a) {
   command.add_option("--model", a.model, "A folder with a tokenizer.json, or that file")
       ->required();
   command.add_option("FILE", a.path, "The text")->required();
+  example::add_encoding_flag(command, a.encoding);
   command.add_flag("--crlf-as-lf", a.crlf_as_lf, "Read CRLF line ends as LF");
   command.add_flag("--json", a.json, "Print one JSON object");
   command.callback([&] { run_tokenize(a); });
@@ -57,7 +76,7 @@ void add_bench(CLI::App& app, BenchArguments& a) {
       .add_option("--symbol", a.symbol,
                   "Of several in the data; by default the one with the most bars")
       ->needs(data);
-  add_market_flags(command, a.market);
+  example::add_market_flags(command, a.market);
   command.add_option("--steps", a.steps, "To time, after 5 that warm up")->check(positive);
   auto* batch =
       command.add_option("--batch", a.batch, "Each workload has its own default")->check(positive);

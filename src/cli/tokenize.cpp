@@ -12,7 +12,8 @@ namespace hearth::cli {
 
 void run_tokenize(const TokenizeArguments& arguments) {
   const auto tokenizer = models::Tokenizer::load(arguments.model);
-  const std::string text = models::read_text(arguments.path, {.keep_crlf = !arguments.crlf_as_lf});
+  const std::string text = models::read_text(
+      arguments.path, {.keep_crlf = !arguments.crlf_as_lf, .encoding = arguments.encoding});
   if (!arguments.crlf_as_lf && text.find("\r\n") != std::string::npos) {
     detail::log(LogLevel::Warning, arguments.path +
                                        ": its CRLF line ends are tokenised as they are; "

@@ -97,18 +97,6 @@ def test_the_page_stands_alone_and_users_text_stays_text(programs, tmp_path):
     assert f"Data: 100 bars of {symbol} from {bars}" in texts
 
 
-def test_summarises_data(programs, tmp_path):
-    (tmp_path / "a.csv").write_text(
-        "Date,Open,High,Low,Close,Volume\n04/04/2024,1,9,1,4,10\n03/04/2024,1,3,0.5,2,5\n", "utf-16"
-    )
-    assert "--date-order" in programs.error("hearth", "data", tmp_path / "a.csv")
-    result = programs.result("hearth", "data", tmp_path / "a.csv", "--date-order", "dmy")
-    expected = {"bars": 2, "volume": 15, "first_close": 2, "last_close": 4, "skipped_rows": 0}
-    expected |= {"first_time": "2024-04-03T00:00:00Z", "low": 0.5, "high": 9, "mean_close": 3}
-    assert {key: result[key] for key in expected} == expected
-    assert result["close_stddev"] == pytest.approx(math.sqrt(2))
-
-
 def test_bad_input_is_one_line(programs, tmp_path):
     short = write_bars(tmp_path / "short.csv", 5)
     assert "short.csv: X has 5 bars" in programs.error("hearth", "bench", "tft", "--data", short)

@@ -1,3 +1,4 @@
+import gzip
 import math
 import random
 import time
@@ -54,13 +55,25 @@ def test_the_default_model_starts_to_learn_shakespeare(programs):
     assert result["validation_loss"] < 2.7
 
 
+def test_a_text_gives_the_same_run_however_it_is_saved(programs, tmp_path):
+    text = "".join(chr(0x400 + i * i % 701) for i in range(60_000))  # more kinds than a byte holds
+    (tmp_path / "plain").write_text(text)
+    (tmp_path / "packed").write_bytes(gzip.compress(text.encode("utf-16")))
+    (tmp_path / "legacy").write_text(text, "gb18030")
+    run = ("train_lm", "--layers", 1, "--width", 32, "--steps", 2, "--sample", 3, "--text")
+    plain = programs.result(*run, tmp_path / "plain")
+    assert plain["vocabulary"] == len(set(text))
+    for other in ([tmp_path / "packed"], [tmp_path / "legacy", "--encoding", "gb18030"]):
+        assert programs.result(*run, *other)["first_losses"] == plain["first_losses"]
+
+
 def test_bad_input_is_one_line(programs, tmp_path):
     (tmp_path / "short.txt").write_text("Too short.")
-    (tmp_path / "wide.txt").write_text("x" * 1000, encoding="utf-16")
+    (tmp_path / "packed.zip").write_bytes(b"PK\3\4" + bytes(range(256)))
     assert "short.txt: 10 characters are too few" in programs.error(
         "train_lm", "--text", tmp_path / "short.txt"
     )
-    assert "UTF-16" in programs.error("train_lm", "--text", tmp_path / "wide.txt")
+    assert "binary data" in programs.error("train_lm", "--text", tmp_path / "packed.zip")
     assert "absent: cannot open" in programs.error("train_lm", "--text", tmp_path / "absent")
     assert "not a regular file" in programs.error("train_lm", "--save-weights", tmp_path)
     assert "multiple of the 3 heads" in programs.error("train_lm", "--text", __file__, "--heads", 3)

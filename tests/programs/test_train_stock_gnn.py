@@ -37,6 +37,15 @@ def test_the_test_period_changes_neither_the_graph_nor_the_training(programs, tm
     assert second["baseline_loss"] > 10 * first["baseline_loss"]
 
 
+def test_daily_bars_from_different_zones_align_by_their_dates(programs, tmp_path):
+    folder = write_stocks(tmp_path / "stocks", torch.randn(6, 401))
+    run = ("train_stock_gnn", "--epochs", 1, "--threads", 1, "--data", folder)
+    plain = programs.result(*run)
+    for file, zone in zip(sorted(folder.iterdir()), ("+09:00", "-05:00") * 3, strict=True):
+        file.write_text(file.read_text().replace(",1,1,1,", f" 00:00{zone},1,1,1,"))
+    assert programs.result(*run) == plain
+
+
 @pytest.mark.skipif(not DAILY.exists(), reason="no data; set HEARTH_DATA_DIR")
 def test_on_real_stocks_it_is_close_to_no_change(programs):
     result = programs.result("train_stock_gnn", "--data", DAILY, "--epochs", 2, "--threads", 1)

@@ -19,7 +19,8 @@ constexpr int64_t kWarmupSteps = 5;
 
 data::BarSeries chosen_series(const BenchArguments& a) {
   if (!a.data) return workloads::generated_bars();
-  const std::vector<data::BarSeries> all = data::read_bars(*a.data, a.market).series;
+  const data::MarketData market = data::read_bars(*a.data, a.market);
+  const std::vector<data::BarSeries>& all = market.series;
   TORCH_CHECK(!all.empty(), *a.data, ": there are no bars in it");
   const auto series =
       a.symbol ? std::ranges::find(all, *a.symbol, &data::BarSeries::symbol)
@@ -28,6 +29,9 @@ data::BarSeries chosen_series(const BenchArguments& a) {
               "; `hearth data` lists them");
   TORCH_CHECK(series->close.numel() >= Market::kFewestBars, *a.data, ": ", series->symbol, " has ",
               series->close.numel(), " bars; expected at least ", Market::kFewestBars);
+  std::cerr << market.report.text();
+  if (all.size() > 1)
+    std::cerr << "Of " << all.size() << " symbols, only " << series->symbol << " is used\n";
   return *series;
 }
 
