@@ -16,13 +16,20 @@ CASES = ROOT / "tests" / "fuzz" / "cases"
 SOURCES = [
     "tests/fuzz/fuzzer.cpp",
     "src/bench/performance_tracker.cpp",
+    "src/models/files.cpp",
+    "src/models/lm/config.cpp",
     "src/train/checkpoint_file.cpp",
     "src/train/safetensors.cpp",
     "src/train/shard_index.cpp",
     "src/train/sparse_storage.cpp",
     "src/train/stored_tensor.cpp",
-    *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/data/*.cpp"))),
+    *(
+        str(path.relative_to(ROOT))
+        for folder in ("src/data", "src/models/tokenizer")
+        for path in sorted(ROOT.glob(f"{folder}/*.cpp"))
+    ),
 ]
+LIBRARIES = ["hearth_models", "hearth", "torch_cpu", "c10", "zstd", "z", "icui18n", "icuuc"]
 SANITIZE = [
     "-fsanitize=fuzzer,address,undefined",
     "-fno-sanitize=vptr",
@@ -45,7 +52,7 @@ def build(pool: ThreadPoolExecutor) -> Path:
     objects = list(pool.map(compile_one, SOURCES))
     folders = [BUILD / "lib", Path(os.environ["CONDA_PREFIX"]) / "lib"]
     link = [word for folder in folders for word in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
-    link += ["-lhearth", "-ltorch_cpu", "-lc10", "-lzstd", "-Wl,--allow-shlib-undefined"]
+    link += [f"-l{name}" for name in LIBRARIES] + ["-Wl,--allow-shlib-undefined"]
     link += [f"--ld-path={os.environ['LD']}"] if Path(os.environ["LD"]).is_absolute() else []
     subprocess.run([*common, *objects, *link, "-o", OUT / "fuzzer"], check=True)
     return OUT / "fuzzer"

@@ -2,11 +2,16 @@
 #pragma once
 
 #include <hearth/bench/performance_tracker.hpp>
+#include <hearth/data/characters.hpp>
 #include <hearth/data/graph_files.hpp>
 #include <hearth/data/market_files.hpp>
+#include <hearth/models/causal_lm_config.hpp>
+#include <hearth/models/tokenizer.hpp>
 #include <hearth/train/training_state.hpp>
 #include <torch/optim/adam.h>
 #include <torch/optim/sgd.h>
+
+#include <fstream>
 
 #include "train/checkpoint_file.hpp"
 
@@ -52,20 +57,58 @@ inline void read_index(const std::filesystem::path& file) {
   read_safetensors(index);
 }
 
+/// A folder beside the file, whose name begins with the file's, and that holds it as `name`.
+inline std::filesystem::path in_folder(const std::filesystem::path& file, const char* name) {
+  std::filesystem::path folder = file.string() + ".folder";
+  std::filesystem::create_directories(folder);
+  std::filesystem::copy_file(file, folder / name,
+                             std::filesystem::copy_options::overwrite_existing);
+  return folder;
+}
+
+/// Reads the file as one of a graph's folder, beside good ones for three nodes.
+inline void read_graph_with(const std::filesystem::path& file, const std::string& name) {
+  const std::filesystem::path folder = in_folder(file, name.c_str());
+  for (const auto& [other, text] :
+       {std::pair{"nodes.csv", "id,label,split\n0,0,train\n1,1,val\n2,0,test\n"},
+        {"features.csv", "1\n2\n3\n"},
+        {"edges.csv", "source,target\n"}}) {
+    if (other != name) std::ofstream(folder / other) << text;
+  }
+  data::read_node_dataset(folder);
+}
+
+inline void use_tokenizer(const std::filesystem::path& file) {
+  const auto tokenizer = models::Tokenizer::load(file);
+  std::vector<int64_t> ids;
+  try {
+    ids = tokenizer.encode("a ab, 12 €\n<end>");
+  } catch (const c10::Error&) {
+    return;  // A tokenizer may lack some bytes. That error is about the text, and not the file.
+  }
+  std::ignore = tokenizer.decode(ids);
+}
+
 using Parser = void (*)(const std::filesystem::path&);
 
 inline const std::map<std::string, Parser> kParsers{
     {"baseline", [](const auto& file) { read_baseline(file); }},
+    {"characters", [](const auto& file) { data::read_characters(file); }},
     {"checkpoint", load_checkpoint},
+    {"config", [](const auto& file) { models::read_config(in_folder(file, "config.json")); }},
     {"edges", [](const auto& file) { data::read_edge_list(file); }},
+    {"features", [](const auto& file) { read_graph_with(file, "features.csv"); }},
     {"index", read_index},
     {"market",
      [](const auto& file) {
        data::format_time(data::summarize_market_data(file).first_time.value_or(0));
      }},
     {"matrix", [](const auto& file) { data::read_matrix_market(file); }},
+    {"nodes", [](const auto& file) { read_graph_with(file, "nodes.csv"); }},
+    {"npy", [](const auto& file) { std::ignore = data::map_npy(file).contiguous(); }},
     {"optimizer", load_optimizer},
-    {"safetensors", [](const auto& file) { detail::read_checkpoint(file); }}};
+    {"safetensors", [](const auto& file) { detail::read_checkpoint(file); }},
+    {"tokenizer", use_tokenizer}};
 
 /// Returns the message of the error, or nothing if the file was read.
 inline std::string parse(const std::string& parser, const std::filesystem::path& file) {
