@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -38,6 +39,7 @@ class AttentionMask:
 
     def _set(self, steps: tuple[int, ...], tensors: tuple[Tensor, ...] = ()) -> AttentionMask:
         if not torch.compiler.is_compiling():
+            steps = tuple(map(_whole_number, steps))
             ops._mask_declare(steps, tensors)
         self._steps, self._tensors = steps, tensors
         return self
@@ -74,9 +76,11 @@ class AttentionMask:
         return AttentionMask()._set((STRIDED, stride, width))
 
     @staticmethod
-    def global_tokens(positions: Sequence[int]) -> AttentionMask:
+    def global_tokens(positions: Sequence[int] | Tensor) -> AttentionMask:
         """The tokens at these positions see all keys, and all queries see them."""
-        return AttentionMask()._set((GLOBAL_TOKENS, len(positions), *map(int, positions)))
+        if isinstance(positions, Tensor):
+            positions = positions.tolist()
+        return AttentionMask()._set((GLOBAL_TOKENS, len(positions), *positions))
 
     @staticmethod
     def documents(ids: Tensor) -> AttentionMask:
@@ -115,6 +119,9 @@ class AttentionMask:
     def __or__(self, other: AttentionMask) -> AttentionMask:
         return self._joined(other, OR)
 
+    def __bool__(self) -> bool:
+        raise TypeError("AttentionMask: a mask has no truth value; combine masks with & and |")
+
     def _joined(self, other: object, code: int) -> AttentionMask:
         if not isinstance(other, AttentionMask):
             raise TypeError(
@@ -135,6 +142,12 @@ class AttentionMask:
     def to_dense(self, q_len: int, k_len: int) -> Tensor:
         """Bool [B, H, q_len, k_len] on the CPU, with 1 where B or H makes no difference."""
         return ops._mask_array(self._steps, self._tensors, q_len, k_len)
+
+
+def _whole_number(value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"AttentionMask: {value!r} is no size or position; expected an integer")
+    return operator.index(value)
 
 
 def _copy_of(name: str, tensor: object) -> Tensor:

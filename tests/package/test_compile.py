@@ -48,6 +48,11 @@ def with_edge_features(aggregate):
 
 CALLS = {
     "window": attention(lambda ids: AttentionMask.window(20, 0) | AttentionMask.global_tokens([1])),
+    "a mask that follows the length": attention(
+        lambda ids: (
+            AttentionMask.window(len(ids) // 2, 0) | AttentionMask.global_tokens([len(ids) - 1])
+        )
+    ),
     "documents": attention(lambda ids: AttentionMask.causal() & AttentionMask.documents(ids)),
     "bool tensor": attention(lambda ids: ids[:, None] >= ids),
     "mask_mod": attention(lambda ids: lambda b, h, i, j: ids[i] >= ids[j]),

@@ -94,6 +94,9 @@ def test_a_mask_describes_itself():
     ("call", "message"),
     [
         (lambda: AttentionMask.dilated(0), "step is 0"),
+        (lambda: AttentionMask.window(2.5, 0), "2.5 is no size"),
+        (lambda: AttentionMask.global_tokens(torch.tensor([False, True])), "False is no size"),
+        (lambda: AttentionMask.causal() and AttentionMask(), "no truth value"),
         (lambda: AttentionMask.causal("left"), "alignment is 'left'"),
         (lambda: AttentionMask.documents([1, 2]), "ids is a list"),
         (lambda: AttentionMask(torch.ones(3, 3)), "has type Float"),

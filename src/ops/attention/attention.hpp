@@ -29,7 +29,7 @@ struct Attention {
   Tensor bias_source = {};  ///< See `link_to_source`.
   /// If not empty, the mask is not planned yet: these and `plan` are `decode_mask`'s arguments. A
   /// trace holds such a call, since none of its sizes depends on values.
-  std::vector<int64_t> mask_steps = {};
+  std::vector<c10::SymInt> mask_steps = {};
 
   struct Results {
     Tensor out = {};

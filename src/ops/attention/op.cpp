@@ -15,7 +15,8 @@ Attention Attention::planned() const {
   TORCH_CHECK(holds_data(q),
               "sparse_attention: the composite path reads the mask, so it cannot be compiled");
   Attention call = *this;
-  call.plan = decode_mask(mask_steps, plan).plan(q.size(2), k.size(2), q.device());
+  call.plan =
+      decode_mask(C10_AS_INTARRAYREF_SLOW(mask_steps), plan).plan(q.size(2), k.size(2), q.device());
   call.mask_steps.clear();
   call.check();
   return call;
@@ -164,11 +165,11 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, at::TensorList 
 }
 
 Tensor attend_with_encoded_mask(const Tensor& q, const Tensor& k, const Tensor& v,
-                                at::IntArrayRef mask_steps, at::TensorList mask_tensors,
+                                c10::SymIntArrayRef mask_steps, at::TensorList mask_tensors,
                                 const OptionalTensor& bias, std::optional<double> scale,
                                 double dropout_p) {
   if (!is_traced(q)) {
-    return sparse_attention(q, k, v, decode_mask(mask_steps, mask_tensors),
+    return sparse_attention(q, k, v, decode_mask(C10_AS_INTARRAYREF_SLOW(mask_steps), mask_tensors),
                             {or_undefined(bias), scale, dropout_p});
   }
   return run_attention({.q = q,
@@ -205,7 +206,7 @@ const PublicOp kSparseAttentionOp(
     "float? scale=None, float dropout_p=0.0) -> Tensor",
     attend, {at::Tag::nondeterministic_seeded});
 const PublicOp kMaskedAttentionOp(
-    "_masked_attention(Tensor q, Tensor k, Tensor v, int[] mask_steps, Tensor[] mask_tensors, "
+    "_masked_attention(Tensor q, Tensor k, Tensor v, SymInt[] mask_steps, Tensor[] mask_tensors, "
     "Tensor? bias, float? scale, float dropout_p) -> Tensor",
     attend_with_encoded_mask, {at::Tag::nondeterministic_seeded});
 

@@ -32,7 +32,7 @@ struct Backward {
 template <class Op>
 PrivateSchemas private_schemas() {
   // In the order of the alternatives of `Attribute::member`.
-  constexpr std::array kAttributeTypes{"bool", "int", "float", "Tensor[]", "int[]"};
+  constexpr std::array kAttributeTypes{"bool", "int", "float", "Tensor[]", "SymInt[]"};
   const Signature<Op>& signature = signature_of<Op>();
   TORCH_INTERNAL_ASSERT(lists_every_field(signature), "the signature of the op ", signature.name,
                         " must name each of its fields and results exactly once");

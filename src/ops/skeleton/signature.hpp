@@ -26,7 +26,7 @@ template <class Op>
 struct Attribute {
   const char* name;
   std::variant<bool Op::*, int64_t Op::*, double Op::*, std::vector<Tensor> Op::*,
-               std::vector<int64_t> Op::*>
+               std::vector<c10::SymInt> Op::*>
       member;
 };
 
@@ -134,7 +134,7 @@ class StackReader {
   void read(int64_t& to) { to = next_++->toInt(); }
   void read(double& to) { to = next_++->toDouble(); }
   void read(std::vector<Tensor>& to) { to = next_++->toTensorVector(); }
-  void read(std::vector<int64_t>& to) { to = next_++->toIntVector(); }
+  void read(std::vector<c10::SymInt>& to) { to = next_++->toSymIntVector(); }
   const c10::IValue& read() { return *next_++; }
 
  private:
