@@ -68,7 +68,8 @@ def gcn_aggregate(
     """`D^-1/2 A D^-1/2 x` for `x` [nodes, C], where D holds the weighted in-degrees of A.
 
     `add_self_loops` gives each node exactly one loop. Beside `edge_weight`, a loop that is already
-    there keeps its weight, and an added one weighs `loop_weight`.
+    there keeps its weight, and an added one weighs `loop_weight`. As in PyG, that has no effect
+    without `edge_weight`.
     """
     nodes, kept = x.size(0), None
     if add_self_loops and edge_weight is not None:

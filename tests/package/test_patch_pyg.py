@@ -169,6 +169,16 @@ def test_a_call_that_cannot_be_done_exactly_runs_pygs_code_and_warns():
         assert torch.equal(ours(x, index), peer(x, index))
 
 
+@pytest.mark.parametrize("method", ["message", "propagate"])
+def test_a_method_that_is_replaced_on_the_class_still_runs(monkeypatch, method):
+    peer = make_peer(GCNConv, "cpu")
+    ours, x, index = patched_copy(peer), torch.randn(NODES, 12), random_edges(NODES, NODES)
+    original = getattr(GCNConv, method)
+    monkeypatch.setattr(GCNConv, method, lambda *args, **kwargs: 2 * original(*args, **kwargs))
+    with pytest.warns(hearth.FallbackWarning, match=f"its {method} was replaced"):
+        assert torch.equal(ours(x, index), peer(x, index))
+
+
 def test_a_hook_on_the_layer_itself_still_runs():
     peer = make_peer(GCNConv, "cpu")
     peer.register_forward_hook(lambda module, arguments, out: 2 * out)

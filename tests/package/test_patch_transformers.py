@@ -1,8 +1,10 @@
 """hearth.patch on transformers' models, against the same models without it."""
 
 import copy
+import functools
 import inspect
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -150,6 +152,42 @@ def test_what_cannot_be_done_exactly_is_left_and_listed(llama):
     assert "lm_head has a hook" in left[""]
     assert "'eager'" in left["model.layers.1.self_attn"]
     assert "gated_activation" in assert_same_step(ours, llama, padded_batch())
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        out = function(*args, **kwargs)
+        return (2 * out[0], None) if isinstance(out, tuple) else 2 * out
+
+    return wrapper
+
+
+@pytest.mark.filterwarnings("ignore::hearth.FallbackWarning")
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_code_that_others_replace_still_runs(llama, monkeypatch, patch_first):
+    ours = patched_copy(llama) if patch_first else copy.deepcopy(llama)
+    norm, functions = type(llama.model.norm), transformers.AttentionInterface._global_mapping
+    monkeypatch.setattr(norm, "forward", doubled(norm.forward))
+    monkeypatch.setitem(functions, "sdpa", doubled(functions["sdpa"]))
+    for model in ours, llama:
+        model.model.layers[0].mlp.act_fn.forward = torch.tanh
+    if not patch_first:
+        assert "was replaced" in hearth.patch(ours).left["model.norm"]
+    assert_same_step(ours, llama, padded_batch())
+
+
+def test_an_attention_shares_the_models_config(llama):
+    hearth.patch(llama)
+    llama.model.layers[0].self_attn.config.attention_dropout = 0.25
+    assert llama.config.attention_dropout == 0.25
+
+
+def test_patching_again_keeps_what_accelerate_has_wrapped(llama):
+    hearth.patch(llama)
+    accelerate.hooks.add_hook_to_module(llama, accelerate.hooks.ModelHook())
+    assert not hearth.patch(llama).left
+    assert llama.train()(**padded_batch()).logits is None
 
 
 def test_another_family_is_left_whole():

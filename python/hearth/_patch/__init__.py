@@ -55,9 +55,6 @@ def _patchers() -> list[Any]:
 
 
 def _common_obstacle(module: nn.Module) -> str | None:
-    if forwards.has_foreign_forward(module):
+    if forwards.has_foreign_forward(module) and not forwards.wraps_our_forward(module):
         return "it has a forward of its own, as Accelerate's hooks give it; patch before those"
-    kind = type(module)
-    if kind.forward.__module__ != kind.__module__:
-        return f"{kind.__name__}.forward was replaced by {kind.forward.__module__}"
-    return None
+    return forwards.class_obstacle(module)

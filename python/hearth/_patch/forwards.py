@@ -29,11 +29,18 @@ class Replacement:
 
 
 def install(module: nn.Module, replacement: Replacement) -> None:
+    if wraps_our_forward(module):
+        _mark(module, replacement)
+        return
     # Unlike a bound method, a partial survives both pickle and deepcopy.
     forward = partial(replacement.forward, module)
     # `Trainer` and `generate` read the signature, which `inspect` takes from `__wrapped__`.
     vars(forward).update(__wrapped__=MethodType(type(module).forward, module), __name__="forward")
     vars(module)["forward"] = forward
+    _mark(module, replacement)
+
+
+def _mark(module: nn.Module, replacement: Replacement) -> None:
     vars(module)["_replicate_for_data_parallel"] = partial(_replicate, module, replacement.forward)
     vars(module)[MARK] = replacement.description
 
@@ -52,9 +59,43 @@ def _replicate(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
     return replica
 
 
+def _is_ours(forward: object) -> bool:
+    return (
+        isinstance(forward, partial)
+        and "__wrapped__" in vars(forward)
+        and forward.func.__module__.startswith(__package__)
+    )
+
+
 def has_our_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return isinstance(forward, partial) and forward.func.__module__.startswith(__package__)
+    return _is_ours(vars(module).get("forward"))
+
+
+def wraps_our_forward(module: nn.Module) -> bool:
+    """Accelerate keeps the forward that it wraps in another attribute."""
+    return has_foreign_forward(module) and any(map(_is_ours, vars(module).values()))
+
+
+def foreign_source(method: object, kind: type) -> str | None:
+    """The module that `method`, or a wrapper of it, comes from, unless that is of `kind`'s library.
+
+    `functools.wraps` copies `__module__`, so this goes by each function's globals.
+    """
+    library = kind.__module__.partition(".")[0]
+    while method is not None:
+        function = getattr(method, "__func__", method)
+        source: str = getattr(function, "__globals__", {}).get("__name__", "other code")
+        if source.partition(".")[0] not in (library, "torch"):
+            return source
+        method = getattr(function, "__wrapped__", None)
+    return None
+
+
+def class_obstacle(module: nn.Module) -> str | None:
+    kind = type(module)
+    if not torch.compiler.is_compiling() and (source := foreign_source(kind.forward, kind)):
+        return f"{kind.__name__}.forward was replaced by {source}"
+    return None
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -104,7 +145,7 @@ def bypass_obstacle(name: str, child: Any, expected: type) -> str | None:
         return f"its {name} has a forward of its own"
     if hasattr(module, "weight") and not is_plain_tensor(module.weight):
         return f"the weight of its {name} is a {type(module.weight).__name__}"
-    return None
+    return class_obstacle(module)
 
 
 def input_obstacle(module: nn.Module, x: Tensor) -> str | None:
@@ -118,7 +159,7 @@ def input_obstacle(module: nn.Module, x: Tensor) -> str | None:
         return f"this build of Hearth has no kernels for the device {x.device.type}"
     if not torch.compiler.is_compiling() and _is_transformed():
         return "the kernels have no rules for torch.func and forward-mode AD"
-    return None
+    return class_obstacle(module)
 
 
 def _is_transformed() -> bool:

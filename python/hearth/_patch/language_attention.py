@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hearth._attention import sparse_attention
 from hearth._mask import AttentionMask
@@ -20,16 +21,23 @@ CAUSAL = AttentionMask.causal("top_left")
 EVERYTHING = AttentionMask()
 
 
+def _has_stock_sdpa() -> bool:
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+
+
 class AttentionConfig:
     """A view of a config, which names Hearth's function for as long as that names SDPA."""
 
     def __init__(self, original: Any) -> None:
-        self.original = original
+        vars(self)["original"] = original
 
     @property
     def _attn_implementation(self) -> str:
         name: str = self.original._attn_implementation
-        return NAME if name == "sdpa" else name
+        return NAME if name == "sdpa" and _has_stock_sdpa() else name
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.original, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original" or name.startswith("__"):  # Asked for by pickle and deepcopy.
@@ -40,7 +48,7 @@ class AttentionConfig:
 def attention_obstacle(module: Any) -> str | None:
     name = module.config._attn_implementation
     if name == "sdpa":
-        return None
+        return None if _has_stock_sdpa() else "the attention function 'sdpa' was replaced"
     return f"the model's attn_implementation is {name!r}, and Hearth stands in for 'sdpa' alone"
 
 

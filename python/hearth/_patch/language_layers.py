@@ -21,7 +21,6 @@ from hearth._patch.forwards import (
     MARK,
     bypass_obstacle,
     fall_back,
-    has_hooks,
     input_obstacle,
     is_plain_tensor,
 )
@@ -47,7 +46,7 @@ def linear(layer: Any, input: Tensor) -> Tensor:
     is_ours = input.is_cpu and input.dtype == layer.weight.dtype == torch.float32
     if is_ours and not input_obstacle(layer, input) and not linear_obstacle(layer):
         return mixed_linear(input, layer.weight, layer.bias)
-    return nn.functional.linear(input, layer.weight, layer.bias)
+    return nn.Linear.forward(layer, input)
 
 
 def norm(module: Any, hidden_states: Tensor) -> Tensor:
@@ -60,7 +59,7 @@ def norm(module: Any, hidden_states: Tensor) -> Tensor:
 def activation_obstacle(module: Any) -> str | None:
     if type(module.act_fn) not in ACTIVATIONS:
         return f"Hearth has no kernel for its activation, {type(module.act_fn).__name__}"
-    return "its act_fn has a hook" if has_hooks(module.act_fn) else None
+    return bypass_obstacle("act_fn", module.act_fn, type(module.act_fn))
 
 
 def mlp(module: Any, x: Tensor) -> Tensor:
@@ -96,10 +95,10 @@ def loss_obstacle(model: Any) -> str | None:
 
 def causal_lm(model: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1:
-        args, kwargs = (), {"input_ids": args[0], **kwargs}
+        args, kwargs = (), dict(input_ids=args[0], **kwargs)
     elif args:
         names = list(inspect.signature(type(model).forward).parameters)[1:]
-        args, kwargs = (), dict(zip(names, args, strict=False), **kwargs)
+        args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
     if not model.training or kwargs.get("labels") is None or MARK not in model.__dict__:
         return type(model).forward(model, **kwargs)
     reason = loss_obstacle(model) or input_obstacle(model, model.lm_head.weight)

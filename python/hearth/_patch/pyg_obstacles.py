@@ -7,12 +7,19 @@ from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import Linear, SAGEConv, aggr
 
-from hearth._patch.forwards import bypass_obstacle, has_hooks, input_obstacle, is_plain_tensor
+from hearth._patch.forwards import (
+    bypass_obstacle,
+    foreign_source,
+    has_hooks,
+    input_obstacle,
+    is_plain_tensor,
+)
 
 REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean", aggr.MaxAggregation: "max"}
 STEPS = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-# PyG sets `propagate` and `edge_updater` on a layer itself, so those cannot show a user's change.
 METHODS = ("message", "aggregate", "message_and_aggregate", "edge_update", "update")
+# PyG generates these, and may set them on a layer itself.
+GENERATED = ("propagate", "edge_updater")
 
 
 def layer_obstacle(conv: Any) -> str | None:
@@ -34,6 +41,10 @@ def layer_obstacle(conv: Any) -> str | None:
     for method in METHODS:
         if method in conv.__dict__:
             return f"its {method} was replaced"
+    if not torch.compiler.is_compiling():
+        for method in (*METHODS, *GENERATED):
+            if source := foreign_source(getattr(conv, method), type(conv)):
+                return f"its {method} was replaced by {source}"
     for name, child in conv._modules.items():
         if child is None or name == "aggr_module" or is_lazy(child):
             continue
