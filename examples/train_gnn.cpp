@@ -9,20 +9,15 @@
 namespace {
 
 using example::Arguments;
-using example::LayerKind;
-
-/// GraphSAGE takes no weights, and GCN would need the whole graph's weighted degrees in each block.
-bool takes_edge_weights(const example::Recipe& recipe, const Arguments& a) {
-  return recipe.has_attention() || (recipe.kind == LayerKind::Gcn && a.fanout.empty());
-}
 
 void report(const example::Training& run, const example::Recipe& recipe,
             const hearth::HardwareManager& hw, const hearth::ProcessGroup& group, bool two_classes,
             const Arguments& a) {
   (a.json ? std::cerr : std::cout) << fmt::format(
       "Test accuracy {:.1f}%{} at epoch {} of {}; {:.1f} ms an epoch\n", 100 * run.test.accuracy,
-      two_classes ? fmt::format(" and ROC AUC {:.4f}", run.test.auc) : "", run.best_epoch,
-      run.epochs, run.epoch_ms);
+      two_classes && !std::isnan(run.test.auc) ? fmt::format(" and ROC AUC {:.4f}", run.test.auc)
+                                               : "",
+      run.best_epoch, run.epochs, run.epoch_ms);
   if (!a.json) return;
   nlohmann::ordered_json result{{"test_accuracy", run.test.accuracy},
                                 {"validation_accuracy", run.validation.accuracy},
@@ -56,10 +51,7 @@ int train(const Arguments& a) {
   std::ostream notes(group.is_main() ? std::cerr.rdbuf() : nullptr);
   hearth::data::NodeDataset data = example::load_graph(a.data, a.reading, notes);
   const example::Recipe recipe = example::recipe_for(a, data);
-  if (data.edge_weight.defined() && !takes_edge_weights(recipe, a)) {
-    notes << "The edges' weights are not used: sage takes none, and gcn none with --fanout.\n";
-    data.edge_weight.reset();
-  }
+  example::prepare_edge_weights(data, recipe, a, notes);
   notes << fmt::format("{}: {} {} of {} channels\n", a.model, recipe.layers,
                        recipe.residual ? "residual block(s)" : "plain layer(s)", recipe.hidden);
 
@@ -74,6 +66,7 @@ int train(const Arguments& a) {
   if (run.stop_signal != 0) return run.stop_signal;
   TORCH_CHECK(run.best_epoch > 0,
               "the validation loss was never finite; check the features, or lower --lr");
+  TORCH_CHECK(std::isfinite(run.test.loss), "the test loss is not finite; check the features");
   if (group.is_main()) report(run, recipe, hw, group, data.num_classes == 2, a);
   return 0;
 }

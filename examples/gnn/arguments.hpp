@@ -78,6 +78,7 @@ inline bool suits_residual_blocks(const hearth::data::NodeDataset& data) {
 
 /// What can be refused before the graph is read.
 inline void check_arguments(const Arguments& a) {
+  TORCH_CHECK(!std::isnan(a.dropout.value_or(0)), "--dropout is nan; expected 0 to 1");
   const int64_t hops = std::ssize(a.fanout);
   TORCH_CHECK(hops == 0 || a.layers.value_or(hops) == hops, "--layers is ", a.layers.value_or(0),
               ", but --fanout has ", hops, " numbers, one for each layer");
@@ -118,7 +119,7 @@ inline std::vector<int64_t> parse_fanout(const std::string& list) {
 
 inline void add_options(CLI::App& app, Arguments& a) {
   app.add_option("--data", a.data,
-                 "A folder with edges.csv, nodes.csv, and features.mtx or features.npy; without it "
+                 "A folder with edges.csv, nodes.csv, and features.mtx, .npy or .csv; without it "
                  "a graph is generated");
   app.add_option("--model", a.model, "The kind of layer")
       ->required()
@@ -143,7 +144,7 @@ inline void add_options(CLI::App& app, Arguments& a) {
   app.add_option("--dropout", a.dropout, "0.6, or 0.2 in blocks")->check(CLI::Range(0.0, 1.0));
   app.add_option("--lr", a.learning_rate, "Adam's learning rate; 0.01, or 0.003 in blocks");
   app.add_option("--weight-decay", a.weight_decay, "The L2 penalty; 5e-4, or 0 in blocks");
-  app.add_flag("--raw-features", a.raw_features, "Don't scale the features");
+  app.add_flag("--raw-features", a.raw_features, "Don't scale the features or the weights");
   add_graph_flags(app, a.reading);
   add_run_flags(app, a);
 }

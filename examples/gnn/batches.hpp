@@ -2,6 +2,7 @@
 #pragma once
 
 #include "network.hpp"
+#include "scaling.hpp"
 
 namespace example {
 
@@ -14,39 +15,6 @@ struct Batch {
     const at::Tensor all = network(input);
     return rows.defined() ? all.index_select(0, rows) : all;
   }
-};
-
-/// Word counts get rows that sum to 1, and other features get columns of mean 0 and variance 1. It
-/// reads only a sample of the rows, since the features may be larger than memory.
-class FeatureScaler {
- public:
-  FeatureScaler(const at::Tensor& features, const Recipe& recipe, bool raw) {
-    constexpr int64_t kSampleRows = 10'000;
-    constexpr double kDenseShare = 0.1;
-    if (raw) return;
-    at::Tensor sample;
-    if (!features.is_sparse())
-      sample =
-          features.slice(0, 0, features.size(0), features.size(0) / kSampleRows + 1).to(at::kFloat);
-    if (features.is_sparse() || sample.ne(0).to(at::kFloat).mean().item<double>() < kDenseShare) {
-      by_row_ = !recipe.residual;  // Residual blocks have norms of their own.
-      return;
-    }
-    const auto [deviation, mean] = at::std_mean(sample, 0, /*unbiased=*/false);
-    mean_ = mean;
-    deviation_ = deviation.masked_fill(deviation == 0, 1);
-  }
-
-  [[nodiscard]] at::Tensor operator()(const at::Tensor& rows) const {
-    const at::Tensor x = rows.is_sparse() ? rows.coalesce() : rows.to(at::kFloat);
-    if (mean_.defined()) return x.sub(mean_).div_(deviation_);
-    return by_row_ ? normalize_rows(x) : x;
-  }
-
- private:
-  bool by_row_ = false;
-  at::Tensor mean_;
-  at::Tensor deviation_;
 };
 
 class Batches {
@@ -79,6 +47,7 @@ class Batches {
     }
   }
 
+  [[nodiscard]] const FeatureScaler& scaler() const { return scaler_; }
   [[nodiscard]] bool is_sampled() const { return !sampling_.fanout.empty(); }
   [[nodiscard]] int64_t steps_per_epoch() const {
     return sampler_ ? sampler_->steps_per_epoch() : 1;

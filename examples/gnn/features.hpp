@@ -11,6 +11,13 @@ inline at::Tensor with_values(const at::Tensor& x, const at::Tensor& values) {
                                        /*is_coalesced=*/true);
 }
 
+/// At most 10,000 rows, evenly spread, as float32.
+inline at::Tensor sample_of_rows(const at::Tensor& x) {
+  constexpr int64_t kRows = 10'000;
+  return x.index_select(0, at::arange(0, x.size(0), x.size(0) / kRows + 1, at::kLong))
+      .to(at::kFloat);
+}
+
 /// Scales each row's absolute values to a sum of 1.
 inline at::Tensor normalize_rows(const at::Tensor& x) {
   if (!x.is_sparse()) return x / x.abs().sum(1, /*keepdim=*/true).clamp_min(1e-12);

@@ -6,6 +6,7 @@
 #include "batches.hpp"
 #include "common/progress.hpp"
 #include "common/run.hpp"
+#include "fingerprint.hpp"
 #include "scores.hpp"
 
 namespace example {
@@ -32,8 +33,7 @@ class Trainer {
         network_(std::move(network)),
         identity_(c10::str(a.model, ' ', recipe.residual, ' ', recipe.layers, ' ', recipe.heads,
                            ' ', a.seed, ' ', batches_.steps_per_epoch(), ' ', a.raw_features, ' ',
-                           data.num_nodes(), ' ', data.edge_index.sum().item<int64_t>(), ' ',
-                           data.train.sum().item<int64_t>())),
+                           fingerprint(data))),
         optimizer_(
             network_->parameters(),
             torch::optim::AdamOptions(recipe.learning_rate).weight_decay(recipe.weight_decay)),
@@ -60,6 +60,7 @@ class Trainer {
   }
 
   Training run() {
+    if (group_.is_main()) std::cerr << batches_.scaler().description() << '\n';
     if (a_.checkpoint) {
       stop_.emplace(step_);
       resume();
@@ -82,6 +83,7 @@ class Trainer {
         identity_ == expected, a_.checkpoint_file().string(),
         ": it is of a run with another graph, model, --seed or number of steps in an epoch");
     run_.resumed_from_step = step_.steps();
+    run_.epochs = std::max(run_.epochs, step_.steps() / batches_.steps_per_epoch());
     if (group_.is_main())
       std::cerr << "Resuming from step " << step_.steps() << ", with the saved --lr\n";
   }

@@ -55,6 +55,41 @@ def test_mapped_features_give_the_same_run(programs, pairs, tmp_path):
     assert mapped["first_losses"] == pytest.approx(read["first_losses"], rel=1e-4)
 
 
+def test_the_form_and_the_scale_of_the_input_change_nothing(programs, pairs, tmp_path):
+    folder, x = pairs
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    entries = [f"{i + 1} {j + 1} {value:.9g}" for (i, j), value in np.ndenumerate(x.numpy())]
+    header = ["%%MatrixMarket matrix coordinate real general", f"400 4 {len(entries)}"]
+    (tmp_path / "features.mtx").write_text("\n".join(header + entries))
+    header, *edges = (folder / "edges.csv").read_text().splitlines()
+    (tmp_path / "edges.csv").write_text("\n".join([header, *(edge + "e4" for edge in edges)]))
+    flags = ("--model", "transformer", "--epochs", 3, "--layers", 2)
+    plain, other = (programs.result("train_gnn", "--data", d, *flags) for d in (folder, tmp_path))
+    assert other["first_losses"] == pytest.approx(plain["first_losses"], rel=1e-3)
+
+
+def test_refuses_other_features_on_resume_and_names_a_nan(programs, pairs, tmp_path):
+    folder, x = pairs
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.mtx"))
+    run = (
+        "train_gnn",
+        "--model",
+        "sage",
+        "--epochs",
+        1,
+        "--checkpoint",
+        tmp_path / "run",
+        "--data",
+    )
+    programs.result(*run, folder)
+    other = x.flip(0).numpy()
+    np.save(tmp_path / "features.npy", other)
+    assert "another graph" in programs.run(*run, tmp_path).stderr
+    other[7, 2] = np.nan
+    np.save(tmp_path / "features.npy", other)
+    assert "feature 2 of node 7 is not finite" in programs.error(*run, tmp_path)
+
+
 @pytest.mark.parametrize("flags", [SAMPLED, ("--residual", "--layers", 2)])
 def test_resumes_exactly(programs, tmp_path, flags):
     run = ("train_gnn", "--model", "gatv2", *flags)
