@@ -105,6 +105,7 @@ void run_data(const DataArguments& arguments) {
     figures.update(Json{{"ignored_columns", report.ignored_columns},
                         {"ignored_files", report.ignored_files},
                         {"ignored_rows", report.ignored_rows},
+                        {"first_ignored_row", report.first_ignored_row},
                         {"warnings", report.warnings}});
     std::cout << one_line(figures) << '\n';
     return;

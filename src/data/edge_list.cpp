@@ -218,9 +218,10 @@ class EdgeTable {
       return node;
     }
     const std::string_view advice = is_spreadsheet_error(table_.text(column)) ? "" : kTextIdsAdvice;
-    if (options_.num_nodes)
+    const int64_t limit = options_.compact_ids ? INT64_MAX : kMaxNodes;
+    if (options_.num_nodes && *options_.num_nodes <= limit)
       return id_below(table_, column, *options_.num_nodes, ", the ids of the nodes", advice);
-    return id_below(table_, column, options_.compact_ids ? INT64_MAX : kMaxNodes,
+    return id_below(table_, column, limit,
                     "; compact_ids (--compact-ids) takes larger ids, and text_ids (--text-ids) any",
                     advice);
   }

@@ -3,8 +3,6 @@
 
 #include <hearth/data/graph_files.hpp>
 
-#include <numeric>
-
 #include "data/tensors.hpp"
 
 namespace hearth::data::detail {
@@ -31,9 +29,9 @@ class Edges {
   EdgeList finish(bool weighted, bool compact_ids) {
     weighted = weighted || weighted_rows_ > 0;
     if (weighted) weights_.resize(sources_.size(), 1);
-    add_reverses();
     EdgeList list;
     if (compact_ids) list.node_ids = to_tensor(compact());
+    add_reverses();
     if (weighted) list.edge_weight = to_tensor(std::move(weights_));
     list.edge_index = at::empty({2, std::ssize(sources_)}, at::kLong);
     for (const int64_t end : {0, 1}) {
@@ -45,17 +43,19 @@ class Edges {
   }
 
  private:
+  /// The ids are below 2³¹ by now.
   void add_reverses() {
     if (std::find(undirected_.begin(), undirected_.end(), true) == undirected_.end()) return;
-    std::vector<size_t> sorted(sources_.size());
-    std::iota(sorted.begin(), sorted.end(), 0);
-    const auto ends = [&](size_t edge) { return std::pair(sources_[edge], targets_[edge]); };
-    std::ranges::sort(sorted, {}, ends);
-    for (size_t edge = 0; edge < sorted.size(); ++edge) {
-      const std::pair reverse(targets_[edge], sources_[edge]);
-      if (!undirected_[edge] || std::ranges::binary_search(sorted, reverse, {}, ends)) continue;
-      sources_.push_back(reverse.first);
-      targets_.push_back(reverse.second);
+    const auto key = [](int64_t source, int64_t target) { return source << 32 | target; };
+    std::vector<int64_t> listed(sources_.size());
+    std::ranges::transform(sources_, targets_, listed.begin(), key);
+    std::ranges::sort(listed);
+    for (size_t edge = 0; edge < listed.size(); ++edge) {
+      const int64_t source = targets_[edge];
+      const int64_t target = sources_[edge];
+      if (!undirected_[edge] || std::ranges::binary_search(listed, key(source, target))) continue;
+      sources_.push_back(source);
+      targets_.push_back(target);
       if (!weights_.empty()) weights_.push_back(weights_[edge]);
     }
   }
