@@ -224,6 +224,31 @@ TEST(GraphLayers, SampledGcnIsUnbiased) {
   }
 }
 
+TEST(GraphLayers, TheManualsWeightsForSampledBlocksAreUnbiased) {
+  constexpr int kDraws = 400;
+  const Graph graph = skewed_graph();
+  const Tensor x = at::rand({kNodes, 2}) + 1;
+  const Tensor normalized = at::rand({graph.num_edges()}) + 1;
+  const Tensor seeds = ids({5, 20, 21, 0});
+  Tensor mean = at::zeros({4, 2});
+  for (int seed = 0; seed < kDraws; ++seed) {
+    const auto batch = sample_neighbors(graph, seeds, {.fanout = {3}, .with_edge_ids = true}, seed);
+    const Graph& block = batch.blocks[0];
+    const Tensor targets = block.edge_index()[1];
+    const Tensor weights = normalized.index({batch.edge_ids.slice(0, 0, block.num_edges())}) *
+                           graph.in_degrees().index({batch.nodes.index({targets})}) /
+                           block.in_degrees().index({targets});
+    mean += neighbor_aggregate(x.index({batch.nodes}), block, {.edge_weight = weights}) / kDraws;
+  }
+  EXPECT_TRUE(at::allclose(
+      mean, neighbor_aggregate(x, graph, {.edge_weight = normalized}).index({seeds}), 0.03));
+}
+
+TEST(GraphLayers, ACloneKeepsItsUnusedSkipFrozen) {
+  const nn::TransformerConv layer(nn::TransformerConvOptions(2, 2).root_weight(false));
+  EXPECT_FALSE(layer->clone()->named_parameters()["lin_skip.weight"].requires_grad());
+}
+
 TEST(GraphLayers, CanBeClonedCheckpointedAndChangedInPlace) {
   const Graph graph = skewed_graph();
   const Tensor x = at::randn({kNodes, kChannels});

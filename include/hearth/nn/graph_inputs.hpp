@@ -38,7 +38,7 @@ using Edges = std::variant<Graph, at::Tensor>;
 /// An attention layer's result, with its weights.
 struct GATOutput {
   at::Tensor out;
-  at::Tensor edge_index;  ///< [2, E], with the loops that the layer added.
+  at::Tensor edge_index;  ///< [2, E], with any added loops. It is the Graph's: don't write to it.
   at::Tensor attention;   ///< [E, heads], for those edges.
 };
 

@@ -76,10 +76,16 @@ class TransformerConvImpl : public torch::nn::Cloneable<TransformerConvImpl>,
     if (const auto edge_dim = options.edge_dim())
       lin_edge = linear("lin_edge", *edge_dim, width, /*bias=*/false);
     lin_skip = linear("lin_skip", dst_channels, out_width, options.bias());
-    for (const at::Tensor& parameter : lin_skip->parameters())
-      parameter.requires_grad_(options.root_weight());
+    freeze_unused_skip();
     if (options.beta() && options.root_weight())
       lin_beta = linear("lin_beta", 3 * out_width, 1, /*bias=*/false);
+  }
+
+  /// LibTorch's `clone` makes all parameters trainable.
+  std::shared_ptr<Module> clone(const std::optional<c10::Device>& device = {}) const override {
+    auto copy = Cloneable::clone(device);
+    copy->as<TransformerConvImpl>()->freeze_unused_skip();
+    return copy;
   }
 
   void reset_parameters() {
@@ -140,6 +146,11 @@ class TransformerConvImpl : public torch::nn::Cloneable<TransformerConvImpl>,
     const at::Tensor out =
         options.root_weight() ? add_root(neighbors, projected[Root]) : neighbors.clone();
     return {out, graph.edge_index(), result.attention};
+  }
+
+  void freeze_unused_skip() {
+    for (const at::Tensor& parameter : lin_skip->parameters())
+      parameter.requires_grad_(options.root_weight());
   }
 
   /// It may change `root`.

@@ -39,7 +39,8 @@ struct GCNAggregateOptions {
 /// `D^-1/2 A D^-1/2 x` (Kipf and Welling, 2017), where D holds the weighted in-degrees of A.
 ///
 /// On a block from the sampler, D is the whole graph's, and each target's sampled edges are scaled
-/// up to stand for all of its edges. The result is then an unbiased estimate of the whole graph's.
+/// up to stand for all of its edges. The result is then an unbiased estimate of the whole graph's,
+/// unless all of a target's draws can be its own loops.
 HEARTH_API at::Tensor gcn_aggregate(const at::Tensor& x, const Graph& graph,
                                     const GCNAggregateOptions& options = {});
 

@@ -23,7 +23,7 @@ struct HEARTH_API GraphBatch {
 
   [[nodiscard]] int64_t num_graphs() const { return membership.num_dst(); }
   /// The index of each node's graph, which PyG calls `batch`.
-  [[nodiscard]] at::Tensor graph_of_node() const { return membership.edge_index()[1]; }
+  [[nodiscard]] at::Tensor graph_of_node() const { return membership.edge_index()[1].clone(); }
   [[nodiscard]] GraphBatch to(c10::Device device) const;
 };
 

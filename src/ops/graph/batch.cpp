@@ -23,6 +23,8 @@ Tensor joined(c10::ArrayRef<GraphData> graphs, const char* name, Tensor GraphDat
     TORCH_CHECK(part.defined() == first_has_it, graph_name(k), first_has_it ? " lacks " : " has ",
                 name, ", unlike graph 0");
     if (!first_has_it) continue;
+    TORCH_CHECK(part.layout() == at::kStrided || part.is_sparse(), graph_name(k), ": ", name,
+                " has the layout ", part.layout(), "; expected a dense or a COO tensor");
     parts.push_back(part.dim() == 0 ? part.unsqueeze(0) : part);
     const Tensor& like = parts.front();
     TORCH_CHECK(parts.back().sizes().slice(1) == like.sizes().slice(1) &&

@@ -116,7 +116,8 @@ at::Tensor gcn_aggregate(const at::Tensor& x, const Graph& graph,
   }
   TORCH_CHECK(!options.edge_weight.defined(),
               "gcn_aggregate: a sampled block does not know the whole graph's weighted degrees; "
-              "normalise edge_weight on the whole graph, and turn the layer's normalize off");
+              "normalise edge_weight on the whole graph, scale it up for the edges that were not "
+              "drawn, and turn the layer's normalize off, as docs/mini-batches.md shows");
   const at::Tensor degrees = whole_degrees.to(detail::accumulator_type(x.scalar_type()));
   return detail::normalized_sum(x, detail::GraphPlan(used), degrees,
                                 detail::sampling_weights(used, degrees, loops));

@@ -1,6 +1,7 @@
 // How a graph layer turns what it is given into a planned graph with loops, and their edge data.
 #pragma once
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <hearth/nn/graph_inputs.hpp>
@@ -59,7 +60,12 @@ inline at::Tensor loop_features(const at::Tensor& attr, const at::Tensor& target
                                 const nn::LoopFillValue& fill) {
   const std::array shape{nodes, attr.size(1)};
   if (const auto* constant = std::get_if<double>(&fill)) return attr.new_full(shape, *constant);
-  if (const auto* tensor = std::get_if<at::Tensor>(&fill)) return tensor->to(attr).expand(shape);
+  if (const auto* tensor = std::get_if<at::Tensor>(&fill)) {
+    TORCH_CHECK(at::is_expandable_to(tensor->sizes(), shape), "fill_value has shape ",
+                tensor->sizes(), "; expected one that expands to ", at::IntArrayRef(shape),
+                ", the features of the loops");
+    return tensor->to(attr).expand(shape);
+  }
   constexpr std::array kReductions{"mean", "sum", "amin", "amax", "prod"};
   const auto reduction = std::get<nn::LoopFill>(fill);
   return attr.new_full(shape, reduction == nn::LoopFill::Product ? 1 : 0)

@@ -116,7 +116,7 @@ struct Sides {
   }
 
   [[nodiscard]] bool targets_look_like_first_sources() const {
-    return src.has_storage() && dst.has_storage() && dst.size(0) < src.size(0) &&
+    return src.has_storage() && dst.has_storage() && dst.size(0) <= src.size(0) &&
            dst.is_alias_of(src) && dst.storage_offset() == src.storage_offset() &&
            dst.strides() == src.strides();
   }
