@@ -106,6 +106,27 @@ struct ListPlanner {
   }
 };
 
+/// Threads add patterns in any order. Numbered by their first use, they make the same plan each
+/// time.
+void renumber_patterns(Lists& lists, std::vector<Pattern>& by_query_and_key) {
+  std::vector<std::optional<int32_t>> numbers(by_query_and_key.size() / 2);
+  std::vector<Pattern> ordered;
+  ordered.reserve(by_query_and_key.size());
+  for (std::vector<Entry>& list : lists) {
+    for (Entry& entry : list) {
+      if (entry.pattern == kFull) continue;
+      std::optional<int32_t>& number = numbers[entry.pattern];
+      if (!number) {
+        number = static_cast<int32_t>(ordered.size() / 2);
+        const auto pair = by_query_and_key.begin() + int64_t{2} * entry.pattern;
+        ordered.insert(ordered.end(), pair, pair + 2);
+      }
+      entry.pattern = *number;
+    }
+  }
+  by_query_and_key = std::move(ordered);
+}
+
 /// Recognises a plan that is dense, or square and causal.
 std::optional<Band> band_of(const Lists& lists, const PatternTable& patterns, int64_t queries,
                             int64_t keys) {
@@ -178,6 +199,7 @@ std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t 
                 by_query[list]}
         .visit(0, static_cast<int32_t>(key_blocks));
   });
+  renumber_patterns(by_query, patterns.by_query_and_key);
   Lists by_key(planes * key_blocks);
   for (int64_t list = 0; list < std::ssize(by_query); ++list) {
     for (const Entry& entry : by_query[list]) {
