@@ -158,8 +158,10 @@ void BarCollection::read_dbn(const fs::path& file, const DbnSink& sink) {
 void BarCollection::read_table(const fs::path& file, const MarketOptions& options,
                                bool may_be_prose) {
   std::unique_ptr<BarTable> table;
+  std::optional<TableBar> bar;
   try {
     table = std::make_unique<BarTable>(file, options);
+    bar = table->next();
   } catch (const c10::Error& error) {
     if (!may_be_prose) throw;
     report.ignored_files.push_back(file.filename().string());
@@ -173,7 +175,7 @@ void BarCollection::read_table(const fs::path& file, const MarketOptions& option
   const bool is_settled = !options.symbol.empty() || !options.symbol_pattern.empty();
   std::map<SymbolBars*, size_t> starts;  // where this file's bars begin in each series
   auto series = symbols.end();
-  while (const auto bar = table->next()) {
+  for (; bar; bar = table->next()) {
     const std::string_view symbol = is_settled || bar->symbol.empty() ? own : bar->symbol;
     if (series == symbols.end() || series->first != symbol) {
       series = symbols.try_emplace(std::string(symbol)).first;

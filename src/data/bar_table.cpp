@@ -76,15 +76,16 @@ bool is_total(const Records& row) {
 
 TableShape shape_for(const ColumnChoices& choices) {
   // As MetaTrader 4 and Binance write them: a date, perhaps a time, and four prices.
-  const size_t date =
-      chosen_position(choices, "date").value_or(chosen_position(choices, "time").value_or(0));
+  const size_t date = chosen_position(choices, "date").value_or(0);
+  const size_t time = chosen_position(choices, "time").value_or(date);
   const size_t price = chosen_position(choices, "close").value_or(4);
-  return {.roles = BarTable::roles(),
-          .is_first_row =
-              [=](const Records& row) {
-                return written_time(row.field(date)) && is_number(row.field(price));
-              },
-          .description = "a header with a date and the columns open, high, low and close"};
+  const auto is_bare_row = [=](const Records& row) {
+    return (written_time(row.field(date)) || written_time(row.field(time))) &&
+           is_number(row.field(price));
+  };
+  return {BarTable::roles(),
+          {is_bare_row},
+          "a header with a date and the columns open, high, low and close"};
 }
 
 }  // namespace
@@ -283,12 +284,28 @@ void BarTable::check_row_is_whole() const {
     table_.fail(str("the row is cut short: it has ", fields, " of ", table_.width(), " fields"));
 }
 
-Moment BarTable::with_clock(Moment date) const {
+Moment BarTable::with_clock(Moment date) {
   if (!clock_ || !date.is_midnight() || table_.text(*clock_).empty()) return date;
-  auto time = written_clock(table_.text(*clock_), date);
-  if (!time) time = written_time(table_.text(*clock_), order_);
-  if (!time) table_.reject(*clock_, "a time of day");
-  return *time;
+  used_clock_ = true;
+  if (const auto time = written_clock(table_.text(*clock_), date)) return *time;
+  auto whole = written_time(table_.text(*clock_), order_);
+  if (!whole) table_.reject(*clock_, "a time of day");
+  // Spreadsheets and databases put a bare time of day on their own first day, as in 1899.
+  if (whole->date() <= 0) whole->local += date.local - whole->date() * kDay;
+  return *whole;
+}
+
+void BarTable::account(ReadReport& report) {
+  if (clock_ && !used_clock_) table_.release(*clock_);
+  table_.account(report);
+  if (!volume_ || !table_.has_header() || table_.is_chosen(kVolume)) return;
+  const std::string& name = table_.header().names()[*volume_];
+  const std::string key = normalized(name);
+  if (name.find('%') != std::string::npos ||
+      (key.starts_with("vol") && key != "vol" && key != "volume")) {
+    report.warnings.push_back(str(file_.place(), ": ", table_.name_of(*volume_),
+                                  " is taken as the volume, in the units that it has"));
+  }
 }
 
 std::optional<TableBar> BarTable::next() {

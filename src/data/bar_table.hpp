@@ -30,7 +30,7 @@ class BarTable {
 
   /// Rows so far that lack a price, or have a spreadsheet's error for a date.
   [[nodiscard]] int64_t skipped() const { return skipped_; }
-  void account(ReadReport& report) const { table_.account(report); }
+  void account(ReadReport& report);
 
  private:
   void claim_by_place();
@@ -43,7 +43,7 @@ class BarTable {
   [[nodiscard]] bool any_price(bool (*test)(std::string_view)) const;
   void read_row_without_time();
   void check_row_is_whole() const;
-  [[nodiscard]] Moment with_clock(Moment date) const;
+  [[nodiscard]] Moment with_clock(Moment date);
 
   TextFile file_;
   Table table_;
@@ -56,6 +56,7 @@ class BarTable {
   std::string ticker_;  // from a header row of its own
   int64_t bars_ = 0;
   int64_t skipped_ = 0;
+  bool used_clock_ = false;
   bool ended_empty_ = true;  // the last bar's row
 };
 

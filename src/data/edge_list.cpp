@@ -27,65 +27,45 @@ const Role kTarget{
      {"v"}},
     true};
 const Role kWeight{"weight", {{"weight", "weights", "edgeweight", "edgeweights"}, {"w"}}};
-const Role kDirection{"direction", {{"type"}, {"direction"}, {"edgetype"}}};
+const Role kDirection{"direction", {}};  // Its values tell, and not its name.
 
-/// Whether a record is the first row of a table without a header. Any row with two numbers counts,
-/// so that a bad first row is reported and not passed over as a title. Text needs more evidence.
-class IsFirstRow {
- public:
-  explicit IsFirstRow(const ColumnChoices& choices)
-      : by_position_(chosen_position(choices, "source") && chosen_position(choices, "target")),
-        source_(chosen_position(choices, "source").value_or(0)),
-        target_(chosen_position(choices, "target").value_or(1)) {}
+constexpr int64_t kRowsTried = 1000;
 
-  bool operator()(const Records& row) const {
-    if (numbers_in(row) == 2 || is_attributes(row.field(2))) return true;
-    if (!is_id(row.field(source_)) || !is_id(row.field(target_))) return false;
-    Records below = row;
-    const bool is_last = !below.next_data();
-    if (!is_last && below.fields().size() != row.fields().size()) return false;
-    if (by_position_) return numbers_in(row) > 0 || is_last || numbers_in(below) < 2;
-    return row.fields().size() <= 3 && (recurs(row, source_) || recurs(row, target_));
-  }
+/// The source and the target of a table without a header.
+std::array<size_t, 2> id_positions(const ColumnChoices& choices) {
+  return {chosen_position(choices, "source").value_or(0),
+          chosen_position(choices, "target").value_or(1)};
+}
 
- private:
-  [[nodiscard]] int numbers_in(const Records& row) const {
-    return int{plain_number<double>(row.field(source_)).has_value()} +
-           int{plain_number<double>(row.field(target_)).has_value()};
-  }
+int64_t numeric_ids(const Records& row, const std::array<size_t, 2>& ids) {
+  return std::ranges::count_if(
+      ids, [&](size_t i) { return plain_number<double>(row.field(i)).has_value(); });
+}
 
-  /// And not several fields, read with the wrong delimiter.
-  static bool is_id(std::string_view text) {
-    return plain_number<double>(text) ||
-           (text.find_first_not_of("0123456789.,; \t-") != std::string_view::npos &&
-            text.find("{'") == std::string_view::npos);
-  }
+/// Any row with two numbers starts a table, so that a bad first row is reported and not passed over
+/// as a title. Only where there is none, or ids are text anyway, does a row of text.
+TableShape edge_shape(const ColumnChoices& choices, bool text_ids) {
+  const auto ids = id_positions(choices);
+  const auto of_numbers = [ids](const Records& row) {
+    return numeric_ids(row, ids) == 2 && !(row.field(0).empty() && counts_columns(row, 1));
+  };
+  const auto has_ids = [ids](const Records& row) {
+    return std::ranges::none_of(ids, [&](size_t i) {
+      return row.field(i).empty() || row.field(i).find("{'") != std::string_view::npos;
+    });
+  };
+  const auto of_text = [has_ids](Records row) {
+    return has_ids(row) && !row.field(0).empty() && (!row.next_data() || has_ids(row));
+  };
+  return {edge_roles(),
+          {text_ids ? RowTest() : of_numbers, of_text},
+          "a header with the columns source and target, or rows of two node ids"};
+}
 
-  /// A node's name comes again, and a header's words do not.
-  [[nodiscard]] bool recurs(const Records& row, size_t column) const {
-    constexpr int64_t kLinesTried = 1000;
-    const std::string_view id = row.field(column);
-    if (plain_number<double>(id)) return false;
-    if (row.field(source_) == row.field(target_)) return true;
-    for (Records below = row; below.next_data() && below.line() < kLinesTried;) {
-      if (below.fields().size() == row.fields().size() && below.fields() != row.fields() &&
-          (below.field(source_) == id || below.field(target_) == id)) {
-        return true;
-      }
-    }
-    return false;
-  }
-
-  bool by_position_;
-  size_t source_;
-  size_t target_;
-};
-
-/// SNAP writes "# Undirected graph", and KONECT "% sym", among the comments at the top.
-bool says_undirected(TextFile& file) {
+/// Whether a comment at the top begins with the word, as SNAP's and KONECT's do.
+bool declares(TextFile& file, std::string_view word) {
   for (Records top(file, kBlanks); top.next() && top.is_comment();) {
-    const std::string word = normalized(top.field(top.field(0).size() == 1 ? 1 : 0));
-    if (word == "undirected" || (word == "sym" && top.line() == 1)) return true;
+    if (normalized(top.field(top.field(0).size() == 1 ? 1 : 0)) == word) return true;
   }
   return false;
 }
@@ -97,15 +77,27 @@ class EdgeTable {
         report_(report),
         nodes_(nodes),
         undirected_(options.direction == EdgeDirection::Auto
-                        ? says_undirected(file)
+                        ? declares(file, "undirected") || declares(file, "sym")
                         : options.direction == EdgeDirection::Undirected),
-        table_(
-            file,
-            {.roles = edge_roles(),
-             .is_first_row = IsFirstRow(options.columns),
-             .description = "a header with the columns source and target, or rows of two node ids"},
-            options.columns, options.decimal_mark) {
-    claim_columns();
+        text_ids_(nodes != nullptr || options.text_ids),
+        table_(file, edge_shape(options.columns, text_ids_), options.columns,
+               options.decimal_mark) {
+    if (table_.has_header()) {
+      source_ = table_.require(kSource);
+      target_ = table_.require(kTarget);
+      weight_ = table_.claim(kWeight);
+    } else {
+      find_header();
+      claim_by_place();
+    }
+    claim_direction();
+    table_.expect_names_first(true);
+    text_ids_ = text_ids_ || (!options.num_nodes && holds_text(table_, {source_, target_}));
+    table_.expect_names_first(text_ids_ && std::min(source_, target_) == 0);
+    if (declares(file, "bip"))
+      warn(
+          "the graph is bipartite, but a source and a target with the same id are read as one "
+          "node");
   }
 
   EdgeList read() {
@@ -118,6 +110,9 @@ class EdgeTable {
     if (edges.is_partly_weighted()) warn("some edges have no weight, and get 1");
     table_.account(report_);
     EdgeList list = edges.finish(weight_ && !has_attributes_, options_.compact_ids && !text_ids_);
+    if (has_attributes_ && !weight_key().empty() && table_.is_chosen(kWeight) &&
+        !list.edge_weight.defined())
+      table_.file().fail(0, "no edge has the attribute " + excerpt(weight_key()));
     list.node_names = names_.take();
     return list;
   }
@@ -127,80 +122,107 @@ class EdgeTable {
     report_.warnings.push_back(table_.file().place() + ": " + what);
   }
 
-  void claim_columns() {
-    const bool in_order = !table_.has_header();
-    const bool chosen = table_.is_chosen(kSource) && table_.is_chosen(kTarget);
-    has_attributes_ = in_order && is_attributes(table_.text(2));
-    const auto& above = table_.above();
-    if (in_order && above && above->fields().size() == table_.width() &&
-        !above->fields().back().empty()) {
-      check_row_above(*above, chosen);
-      if (above->delimiter() != kBlanks) table_.adopt_header();
-    }
-    source_ = table_.require(kSource, in_order ? std::optional<size_t>(0) : std::nullopt);
-    target_ = table_.require(kTarget, in_order ? std::optional<size_t>(1) : std::nullopt);
-    if (in_order && !chosen && table_.width() > 3) {
-      table_.ask_for_columns(
-          str("the row has ", table_.width(), " fields, and no header says which is which"),
-          "source=1,target=2,weight=3");
-    }
-    if (has_attributes_) {
-      weight_ = table_.claim({"attributes", {}}, 2);
-    } else {
-      const bool is_third = in_order && !table_.has_header() && table_.width() == 3;
-      weight_ = table_.claim(kWeight, is_third ? std::optional<size_t>(2) : std::nullopt);
-    }
-    if (in_order && !chosen && table_.width() == 3 && !has_attributes_ && table_.counts_rows(0)) {
-      warn(
-          "the first column only counts the rows, as pandas' index does, but is read as the "
-          "source; if it is an index, use --columns source=2,target=3");
-    }
-    claim_direction();
-    table_.expect_names_first(true);
-    text_ids_ = nodes_ != nullptr || options_.text_ids ||
-                (!options_.num_nodes && holds_text(table_, {source_, target_}));
-    table_.expect_names_first(text_ids_ && std::min(source_, target_) == 0);
+  [[nodiscard]] bool has_chosen_ids() const {
+    return table_.is_chosen(kSource) && table_.is_chosen(kTarget);
   }
 
-  /// Above numbers, two words are a title or a header. Anything else may be an edge.
-  void check_row_above(const Records& above, bool chosen) {
-    if (chosen) return;
-    if (plain_number<double>(above.field(0)) && !options_.text_ids && nodes_ == nullptr)
-      above.fail(
-          str("expected two node ids, as numbers like those below; with --text-ids and --columns "
-              "source=1,target=2 any ids do"));
-    const bool in_blanks = above.delimiter() == kBlanks;
-    if (table_.width() == 3 && !in_blanks &&
-        Header(above.fields()).usual(kWeight) != std::vector<size_t>{2})
-      table_.ask_for_columns("these names do not say which column is which",
-                             "source=NAME,target=NAME");
-    const bool above_numbers = is_number(table_.text(0)) && is_number(table_.text(1));
-    if (!above_numbers ||
-        (!in_blanks && (is_number(above.field(0)) || is_number(above.field(1))))) {
+  /// For a header in other words than the usual ones. What could be an edge is never dropped.
+  void find_header() {
+    constexpr int64_t kMostTitles = 2;
+    const auto ids = id_positions(options_.columns);
+    int64_t alike = 0;
+    for (const Records& above : table_.all_above()) {
+      if (above.fields().size() != table_.width() || above.fields().back().empty()) continue;
+      const bool is_label = above.field(0).empty() || above.field(0).ends_with(':');
+      if ((numeric_ids(above, ids) > 0 && !is_label) || ++alike > kMostTitles) {
+        above.fail(str("expected two node ids that are numbers, like those of line ",
+                       table_.row().line(), kTextIdsAdvice,
+                       ", and a # in front makes a title a comment"));
+      }
+    }
+    if (numeric_ids(table_.row(), ids) < 2) {
+      if (!first_row_is_edge(ids)) table_.promote_first_row();
+    } else if (const auto& above = table_.above();
+               alike > 0 && above && above->fields().size() == table_.width()) {
+      if (above->delimiter() != kBlanks) table_.adopt_header();
+      if (has_chosen_ids()) return;
+      warn(str("line ", above->line(), " is taken as a header, with ", excerpt(above->field(0)),
+               " as the source and ", excerpt(above->field(1)),
+               " as the target; --columns says otherwise"));
+    }
+  }
+
+  /// A header has no numbers, and its words do not come again as ids.
+  [[nodiscard]] bool first_row_is_edge(const std::array<size_t, 2>& ids) const {
+    const Records& first = table_.row();
+    const std::array names{first.field(ids[0]), first.field(ids[1])};
+    if (std::ranges::any_of(first.fields(), is_number) ||
+        std::ranges::any_of(first.fields(), is_attributes) || names[0] == names[1])
+      return true;
+    if (nodes_ != nullptr) return nodes_->find(names[0]) || nodes_->find(names[1]);
+    bool above_numbers = !has_digit(names[0]) && !has_digit(names[1]);
+    const auto lacks_them = [&](const Records& row) {
+      if (row.fields() == first.fields()) return true;
+      above_numbers = above_numbers && numeric_ids(row, ids) == 2;
+      return std::ranges::count(names, row.field(ids[0])) +
+                 std::ranges::count(names, row.field(ids[1])) ==
+             0;
+    };
+    if (!table_.all_rows(lacks_them, kRowsTried)) return true;
+    if (!has_chosen_ids()) {
       table_.ask_for_columns(
           "nothing shows whether this line is a header or an edge",
           "source=NAME,target=NAME for a header, or source=1,target=2 for an edge");
     }
-    warn(str("line ", above.line(), " is taken as a header, with ", excerpt(above.field(0)),
-             " as the source and ", excerpt(above.field(1)),
-             " as the target; --columns says otherwise"));
+    return !above_numbers;
   }
 
-  /// Gephi's "Type". A column of that name can also hold something else.
+  void claim_by_place() {
+    has_attributes_ = is_attributes(table_.text(2));
+    source_ = table_.require(kSource, 0);
+    target_ = table_.require(kTarget, 1);
+    const bool is_third = !table_.has_header() && table_.width() == 3;
+    weight_ = has_attributes_
+                  ? table_.claim({"attributes", {}}, 2)
+                  : table_.claim(kWeight, is_third ? std::optional<size_t>(2) : std::nullopt);
+    if (has_chosen_ids()) return;
+    if (table_.width() > 3 || (table_.width() == 3 && !weight_)) {
+      table_.ask_for_columns(table_.has_header()
+                                 ? "these names do not say which column is which"
+                                 : str("the row has ", table_.width(),
+                                       " fields, and no header says which is "
+                                       "which; ids with blanks need quotes or another delimiter"),
+                             "source=1,target=2,weight=3");
+    }
+    if (is_third && !has_attributes_ && table_.counts_rows(0)) {
+      warn(
+          "the first column only counts the rows, as pandas' index does, but is read as the "
+          "source; if it is an index, use --columns source=2,target=3");
+    }
+  }
+
+  static bool is_direction(const std::string& word) {
+    return word == "directed" || word == "undirected";
+  }
+
+  /// Such as Gephi's "Type".
   void claim_direction() {
     if (options_.direction != EdgeDirection::Auto) return;
-    direction_ = table_.claim(kDirection);
-    if (!direction_ || table_.is_chosen(kDirection)) return;
-    const auto is_other = [&](const Records& row) {
-      return !normalized(row.field(*direction_)).ends_with("directed");
+    std::optional<size_t> found;
+    const auto lacks_one = [&](const Records& row) {
+      for (size_t i = 0; i < table_.width() && !found; ++i) {
+        if (table_.is_free(i) && is_direction(normalized(row.field(i)))) found = i;
+      }
+      return !found;
     };
-    if (table_.all_rows(is_other, /*limit=*/1000)) table_.release(*std::exchange(direction_, {}));
+    table_.all_rows(lacks_one, kRowsTried);
+    direction_ = table_.claim(kDirection, found);
   }
 
   bool is_undirected() {
     if (!direction_ || table_.text(*direction_).empty()) return undirected_;
     const std::string word = normalized(table_.text(*direction_));
-    if (word != "directed" && word != "undirected" && word != "mutual")
+    if (!is_direction(word) && word != "mutual")
       table_.reject(*direction_, "Directed or Undirected; --directed or --undirected overrides it");
     return word != "directed";
   }
@@ -235,13 +257,16 @@ class EdgeTable {
     return static_cast<float>(*value);
   }
 
+  [[nodiscard]] std::string weight_key() const {
+    return table_.is_chosen(kWeight) ? options_.columns.at("weight") : "weight";
+  }
+
   /// From NetworkX's {'weight': 0.5, 'color': 'red'}. The other keys are ignored columns.
   std::optional<double> weight_attribute() {
     const std::string_view text = table_.text(2);
     if (!is_attributes(text) || !text.ends_with('}'))
       table_.reject(2, "attributes such as {'weight': 1.5}");
-    const auto choice = options_.columns.find("weight");
-    const std::string wanted = choice == options_.columns.end() ? "weight" : choice->second;
+    const std::string wanted = weight_key();
     constexpr std::string_view kAfterKey = "': ";
     std::optional<double> weight;
     for (size_t end = 0; (end = text.find(kAfterKey, end + 1)) != std::string_view::npos;) {
@@ -264,13 +289,13 @@ class EdgeTable {
   ReadReport& report_;
   const Names* nodes_;
   bool undirected_;
+  bool text_ids_;
   Table table_;
   size_t source_ = 0;
   size_t target_ = 0;
   std::optional<size_t> weight_;
   std::optional<size_t> direction_;
   bool has_attributes_ = false;
-  bool text_ids_ = false;
   Names names_;
 };
 
@@ -310,8 +335,9 @@ EdgeList read_edges(const std::filesystem::path& path, const EdgeListOptions& op
                     const Names* nodes, ReadReport& report) {
   return within_memory(path, [&] {
     TextFile file(path, options.encoding);
-    EdgeList list = MatrixMarket::begins(file) ? read_adjacency(file, options)
-                                               : EdgeTable(file, options, nodes, report).read();
+    EdgeList list = extension_of(path) == "mtx" || MatrixMarket::begins(file)
+                        ? read_adjacency(file, options)
+                        : EdgeTable(file, options, nodes, report).read();
     if (options.num_nodes && !options.compact_ids) list.num_nodes = *options.num_nodes;
     return list;
   });

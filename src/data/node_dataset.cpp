@@ -21,21 +21,25 @@ const Role kFeatureId{"feature-id", kId.names};
 
 enum class Split : uint8_t { None, Train, Validation, Test };
 
-bool is_blank(std::string_view text) {
-  const std::string word = normalized(text);
-  return text.empty() || word == "none" || word == "unused" || word == "na" || word == "null";
+std::optional<Split> split_named(std::string_view text) {
+  const std::string name = normalized(text);
+  if (name == "train" || name == "training") return Split::Train;
+  if (name == "val" || name == "valid" || name == "validation" || name == "dev")
+    return Split::Validation;
+  if (name == "test" || name == "testing") return Split::Test;
+  if ((is_missing(text) || name == "unused") && !is_spreadsheet_error(text)) return Split::None;
+  return std::nullopt;
 }
 
-Split read_split(const Table& table, size_t column) {
-  const std::string name = normalized(table.text(column));
-  if (name == "train" || name == "training") return Split::Train;
-  if (name == "val" || name == "valid" || name == "validation" || name == "dev") {
-    return Split::Validation;
+TableShape nodes_shape(const ColumnChoices& choices) {
+  TableShape shape{.roles = {kId, kLabel, kSplit},
+                   .description = "a header with the columns id, label and split"};
+  if (const auto split = chosen_position(choices, "split")) {
+    shape.first_row_tests.emplace_back([split = *split](const Records& row) {
+      return split < row.fields().size() && split_named(row.field(split));
+    });
   }
-  if (name == "test" || name == "testing") return Split::Test;
-  if (!is_blank(table.text(column)) || is_spreadsheet_error(table.text(column)))
-    table.reject(column, "train, val, test or none");
-  return Split::None;
+  return shape;
 }
 
 /// pandas writes its index without a name.
@@ -44,23 +48,11 @@ std::optional<size_t> unnamed_first_column(const Table& table) {
                                                                  : std::nullopt;
 }
 
-/// Whether fields from `first` on are 0, 1, 2 and so on, as pandas names unnamed columns.
-bool counts_columns(const Records& row, size_t first) {
-  for (size_t i = first; i < row.fields().size(); ++i) {
-    if (plain_number<size_t>(row.field(i)) != i - first) return false;
-  }
-  return true;
-}
-
-/// Numbers, perhaps after an id, and as many as in the next record.
-bool is_row_of_features(const Records& row) {
-  const Fields& fields = row.fields();
-  if (Records below = row; below.next_data() && below.fields().size() != fields.size())
-    return false;
-  if (fields.size() == 1) return plain_number<double>(fields[0]).has_value();
-  const bool is_header = !is_number(fields[0]) && counts_columns(row, 1) &&
-                         (fields[0].empty() || !Header({fields[0]}).usual(kId).empty());
-  return !is_header && is_number(fields[1]) && is_number(fields[fields.size() / 2]);
+/// The header or the first row: as many fields as the next record, or one above a number.
+bool starts_features(Records row) {
+  const size_t width = row.fields().size();
+  if (row.next_data() && row.fields().size() != width) return false;
+  return width > 1 || plain_number<double>(row.field(0));
 }
 
 class FolderReader {
@@ -109,9 +101,12 @@ class FolderReader {
 
   int64_t read_label(Table& table, size_t column, Split split, bool is_text) {
     const std::string_view text = table.text(column);
-    const bool is_unknown =
-        text.empty() || (!is_text && (is_blank(text) || table.integer(column) == -1));
-    if (split == Split::None && is_unknown) return -1;
+    if (is_missing(text) || plain_number<double>(text) == -1) {
+      if (split == Split::None) return -1;
+      if (is_text && !text.empty())
+        add_once(dataset.report.warnings,
+                 str(table.file().place(), ": the label ", excerpt(text), " is taken as a class"));
+    }
     if (!is_text) return id_below(table, column, kMaxClasses, ", the class");
     const int64_t label = classes_.add(table, column);
     if (label >= kMaxClasses)
@@ -121,10 +116,8 @@ class FolderReader {
 
   void read_nodes(const fs::path& path) {
     TextFile file(path, options_.encoding);
-    Table table(file,
-                {.roles = {kId, kLabel, kSplit},
-                 .description = "a header with the columns id, label and split"},
-                options_.columns, options_.decimal_mark);
+    Table table(file, nodes_shape(options_.columns), options_.columns, options_.decimal_mark);
+    if (!table.has_header() && table.above()) table.adopt_header();
     const size_t label = table.require(kLabel);
     const size_t split = table.require(kSplit);
     // Where the user says that no column has the ids, the rows are the nodes in order.
@@ -135,8 +128,7 @@ class FolderReader {
     const bool text_labels = holds_text(table, {label}, INT64_MAX);
     table.expect_names_first(text_ids_ && id == size_t{0});
 
-    int64_t nodes = 0;
-    table.all_rows([&](const Records& /*row*/) { return ++nodes <= kMaxNodes; });
+    const int64_t nodes = table.row_count();
     if (nodes > kMaxNodes)
       file.fail(0, str("there are more than the limit of ", kMaxNodes, " nodes"));
     std::vector<int64_t> labels(nodes);
@@ -147,9 +139,10 @@ class FolderReader {
                            : text_ids_ ? names_.add(table, *id)
                                        : id_below(table, *id, nodes, why, kTextIdsAdvice);
       if (splits.at(node)) fail_for_twin(table, id.value_or(0));
-      const Split own = read_split(table, split);
+      const auto own = split_named(table.text(split));
+      if (!own) table.reject(split, "train, val, test or none");
       splits[node] = own;
-      labels[node] = read_label(table, label, own, text_labels);
+      labels[node] = read_label(table, label, *own, text_labels);
     }
     table.account(dataset.report);
     if (text_labels) sort_classes(labels);
@@ -199,42 +192,39 @@ class FolderReader {
   }
 
   at::Tensor read_feature_table(TextFile& file) {
-    Table table(file,
-                {.roles = {kFeatureId},
-                 .is_first_row = is_row_of_features,
-                 .description = "a row of numbers for each node"},
+    Table table(file, {{kFeatureId}, {starts_features}, "a row of numbers for each node"},
                 options_.columns, options_.decimal_mark);
-    if (table.above() && table.above()->fields().size() == table.row().fields().size())
-      table.adopt_header();
-    const bool starts_with_name = !is_number(table.text(0));
-    const auto id = table.claim(kFeatureId, starts_with_name ? 0 : unnamed_first_column(table));
-    table.expect_names_first(text_ids_ && id == size_t{0});
-    std::vector<size_t> columns;
-    for (size_t i = 0; i < table.width(); ++i) {
-      if (i != id && i != unnamed_first_column(table))
-        columns.push_back(table.require({"feature", {}}, i));
-    }
-    if (!table.header().usual(kLabel, {}).empty() || (!id && table.counts_rows(0))) {
-      dataset.report.warnings.push_back(
-          file.place() +
-          ": every column is read as a feature, also one that looks like a label or an id; "
-          "--columns feature-id=NAME names the ids");
-    }
-
     const int64_t nodes = dataset.num_nodes();
-    int64_t rows = 0;
-    table.all_rows([&](const Records& /*row*/) { return ++rows > 0; });
-    if (rows == nodes + 1 && !table.has_header() && counts_columns(table.row(), 0)) {
-      table.next();
-      table.ignore_row();
-    } else if (rows != nodes) {
+    const Records& first = table.row();
+    const auto is_word = [](const std::string& field) {
+      return !is_number(field) && !is_missing(field);
+    };
+    table.expect_names_first(text_ids_);
+    int64_t rows = table.row_count();
+    const bool may_be_header = std::ranges::any_of(first.fields(), is_word) ||
+                               counts_columns(first, first.field(0).empty() ? 1 : 0);
+    if (may_be_header && rows != nodes) {
+      table.promote_first_row();
+      rows = table.row_count();
+    }
+    if (rows != nodes)
       file.fail(
           0, str("the table has ", rows, " rows; expected one for each of the ", nodes, " nodes"));
+
+    const auto id = claim_feature_id(table);
+    // Beside text ids, pandas' index is still the node's row.
+    const bool by_name =
+        id && text_ids_ && (id != unnamed_first_column(table) || holds_ids(table, *id));
+    const auto answers = table.header().usual({"", {{"label", "class", "split"}}});
+    std::vector<size_t> columns;
+    for (size_t i = 0; i < table.width(); ++i) {
+      if (i != id && i != unnamed_first_column(table) && std::ranges::count(answers, i) == 0)
+        columns.push_back(table.require({"feature", {}}, i));
     }
     at::Tensor features = at::empty({nodes, std::ssize(columns)}, at::kFloat);
     std::vector<bool> seen(nodes);
     for (int64_t row = 0; table.next(); ++row) {
-      const int64_t node = id ? node_in(table, *id) : row;
+      const int64_t node = id ? node_in(table, *id, by_name) : row;
       if (seen.at(node)) fail_for_twin(table, id.value_or(0));
       seen[node] = true;
       float* value = features.mutable_data_ptr<float>() + node * std::ssize(columns);
@@ -247,12 +237,36 @@ class FolderReader {
     return features;
   }
 
-  /// Beside text ids, pandas' index is still the node's row.
-  int64_t node_in(Table& table, size_t column) const {
-    if (const auto node = names_.find(table.text(column))) return *node;
-    if (text_ids_ && (column != unnamed_first_column(table) || !is_number(table.text(column))))
-      table.reject(column, "an id of the nodes file, but it names no node there");
-    return id_below(table, column, dataset.num_nodes(), ", the ids of the nodes");
+  /// Whether a column has each node's id once.
+  [[nodiscard]] bool holds_ids(const Table& table, size_t column) const {
+    std::vector<bool> seen(dataset.num_nodes());
+    return table.all_rows([&](const Records& row) {
+      const auto node =
+          text_ids_ ? names_.find(row.field(column)) : plain_number<int64_t>(row.field(column));
+      if (!node || *node < 0 || *node >= std::ssize(seen) || seen[*node]) return false;
+      seen[*node] = true;
+      return true;
+    });
+  }
+
+  std::optional<size_t> claim_feature_id(Table& table) {
+    if (table.is_chosen(kFeatureId) || !table.header().usual(kFeatureId).empty())
+      return table.claim(kFeatureId);
+    if (table.width() < 2 || !holds_ids(table, 0))
+      return table.claim(kFeatureId, unnamed_first_column(table));
+    if (!unnamed_first_column(table)) {
+      dataset.report.warnings.push_back(
+          str(table.file().place(), ": ", table.name_of(0),
+              " has each node's id once, so it is no feature; --columns feature-id= makes it one"));
+    }
+    return table.claim(kFeatureId, 0);
+  }
+
+  int64_t node_in(Table& table, size_t column, bool by_name) const {
+    if (!by_name) return id_below(table, column, dataset.num_nodes(), ", the ids of the nodes");
+    const auto node = names_.find(table.text(column));
+    if (!node) table.reject(column, "an id of the nodes file, but it names no node there");
+    return *node;
   }
 
   fs::path folder_;

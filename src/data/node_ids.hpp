@@ -13,6 +13,20 @@ namespace hearth::data::detail {
 inline constexpr int64_t kMaxNodes = INT32_MAX;
 inline constexpr const char* kTextIdsAdvice = "; the text ids option (--text-ids) takes any ids";
 
+/// What R, pandas and databases write for a value that is not there.
+inline bool is_missing(std::string_view text) {
+  const std::string word = normalized(text);
+  return text.empty() || word == "none" || word == "na" || word == "nan" || word == "null";
+}
+
+/// Whether the fields from `first` on are 0, 1, 2 and so on, which are pandas' default names.
+inline bool counts_columns(const Records& row, size_t first) {
+  for (size_t i = first; i < row.fields().size(); ++i) {
+    if (plain_number<size_t>(row.field(i)) != i - first) return false;
+  }
+  return true;
+}
+
 /// Numbers texts in the order of their first appearance.
 class Names {
  public:
@@ -53,7 +67,7 @@ inline bool holds_text(const Table& table, const std::vector<size_t>& columns,
       [&](const Records& row) {
         for (const size_t column : columns) {
           const std::string_view value = row.field(column);
-          if (value.empty() || is_spreadsheet_error(value)) continue;
+          if (is_missing(value) || is_spreadsheet_error(value)) continue;
           any = true;
           balance += is_number(value) ? -1 : 1;
         }

@@ -61,6 +61,12 @@ bool Table::all_rows(const RowTest& test, int64_t limit) const {
   return true;
 }
 
+int64_t Table::row_count() const {
+  int64_t rows = 0;
+  all_rows([&](const Records& /*row*/) { return ++rows > 0; });
+  return rows;
+}
+
 bool Table::counts_rows(size_t column) const {
   constexpr int64_t kFewestRows = 3;
   int64_t rows = 0;

@@ -14,8 +14,9 @@ using RowTest = std::function<bool(const Records&)>;
 
 struct TableShape {
   std::vector<Role> roles;  ///< The header is the first record that has all the required ones.
-  /// For a table that may come without a header: whether a record is its first row.
-  RowTest is_first_row = {};
+  /// For a table that may come without a header: whether a record is its first row. Each test gets
+  /// a search of its own, if the one before found nothing.
+  std::vector<RowTest> first_row_tests = {};
   std::string description;  ///< Completes "expected ...".
 };
 
@@ -30,8 +31,12 @@ class Table {
   [[nodiscard]] size_t width() const { return width_; }
   /// Without a header: the last record before the table that is no comment.
   [[nodiscard]] const std::optional<Records>& above() const { return above_; }
+  /// All such records.
+  [[nodiscard]] std::vector<Records> all_above() const;
   /// Takes that record as the header.
   void adopt_header();
+  /// Takes the first row as the header.
+  void promote_first_row();
 
   /// The column that the user chose for the role, or else the one with a usual name, or else
   /// `otherwise`. Fails if two that differ claim the role, or if the column has another role.
@@ -53,6 +58,7 @@ class Table {
   void ignore_row() { ignore(records_); }
   /// Whether the test holds for each row, or each of the first `limit`. The table does not move.
   bool all_rows(const RowTest& test, int64_t limit = INT64_MAX) const;
+  [[nodiscard]] int64_t row_count() const;
   /// Whether a column goes up by one from each row to the next, as pandas' index does.
   [[nodiscard]] bool counts_rows(size_t column) const;
 
@@ -80,7 +86,7 @@ class Table {
   [[nodiscard]] size_t required_width(const Records& record) const;
   [[nodiscard]] bool is_prose(Records record) const;
   [[nodiscard]] bool is_row(const Records& record) const;
-  void find_start();
+  bool find_start(const RowTest& is_first_row, std::optional<Records>& likeliest);
   void start_at(const Records& record, bool is_header);
   [[noreturn]] void fail_without_table(const Records& likeliest);
   void use_header(Fields names);

@@ -32,7 +32,14 @@ Table::Table(TextFile& file, TableShape shape, const ColumnChoices& choices, Dec
     if (const auto choice = choices.find(role.name); choice != choices.end())
       choices_.insert(*choice);
   }
-  find_start();
+  if (!Records(file, kBlanks).next())
+    file.fail(0, "the file is empty; expected " + shape_.description);
+  if (shape_.first_row_tests.empty()) shape_.first_row_tests.emplace_back();
+  std::optional<Records> likeliest;
+  for (const RowTest& test : shape_.first_row_tests) {
+    if (find_start(test, likeliest)) return;
+  }
+  fail_without_table(likeliest.value_or(records_));
 }
 
 /// The fields up to the last required column, or 0 if the record is no header.
@@ -68,21 +75,18 @@ bool Table::is_prose(Records record) const {
 }
 
 /// The first line that makes sense under any delimiter decides.
-void Table::find_start() {
+bool Table::find_start(const RowTest& is_first_row, std::optional<Records>& likeliest) {
   std::vector<Records> readings;
   for (const char delimiter : {'\t', ';', ',', '|', kBlanks}) {
     if (Records records(*file_, delimiter); records.next()) readings.push_back(std::move(records));
   }
-  if (readings.empty()) file_->fail(0, "the file is empty; expected " + shape_.description);
-  Records likeliest = readings[0];
-  auto best = likeness_to_header(likeliest);
+  std::optional<decltype(likeness_to_header(records_))> best;
   while (!readings.empty()) {
     const auto record = std::ranges::min_element(readings, {}, &Records::line);
     const bool is_header = required_width(*record) > 0 && !is_prose(*record);
-    if (is_header ||
-        (shape_.is_first_row && !record->is_comment() && shape_.is_first_row(*record))) {
+    if (is_header || (is_first_row && !record->is_comment() && is_first_row(*record))) {
       start_at(*record, is_header);
-      return;
+      return true;
     }
     if (const auto likeness = likeness_to_header(*record); likeness > best) {
       best = likeness;
@@ -90,7 +94,7 @@ void Table::find_start() {
     }
     if (record->line() > kMaxPreambleLines || !record->next()) readings.erase(record);
   }
-  fail_without_table(likeliest);
+  return false;
 }
 
 void Table::fail_without_table(const Records& likeliest) {
@@ -119,6 +123,29 @@ void Table::start_at(const Records& record, bool is_header) {
     if (!top.is_comment()) above_ = top;
   }
   use_header(is_header ? record.fields() : Fields());
+  // R's header has no field for the numbers of the rows.
+  const auto is_one_longer = [&](const Records& row) {
+    return row.fields().size() == record.fields().size() + 1 && !row.fields().back().empty() &&
+           !row.fields().back().starts_with('#');
+  };
+  if (is_header && all_rows(is_one_longer) && counts_rows(0)) {
+    Fields names = record.fields();
+    names.insert(names.begin(), "");
+    ++width_;
+    use_header(names);
+  }
+}
+
+std::vector<Records> Table::all_above() const {
+  std::vector<Records> records;
+  for (Records top(*file_, start_.delimiter()); top.next_data() && top.line() < start_.line();)
+    records.push_back(top);
+  return records;
+}
+
+void Table::promote_first_row() {
+  starts_with_row_ = false;
+  use_header(start_.fields());
 }
 
 void Table::adopt_header() {
@@ -160,7 +187,7 @@ std::optional<size_t> Table::claim(const Role& role, std::optional<size_t> other
                                 ", as in tables that were saved side by side")
                           : str(name_of(first), " and ", name_of(other), " could both be the ",
                                 role.name, ", and they differ"),
-                    str(role.name, '=', twins ? str(other + 1) : header_.names()[other]));
+                    str(role.name, '=', first + 1, " or ", role.name, '=', other + 1));
   }
   if (!roles_[first].empty()) {
     ask_for_columns(

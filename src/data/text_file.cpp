@@ -134,6 +134,7 @@ bool Records::is_comment() const {
 
 bool is_spreadsheet_error(std::string_view text) {
   const auto is_foreign = [](char c) { return c == ' ' || (c >= 'a' && c <= 'z'); };
+  if (text.starts_with("#N/A")) return true;
   if (text.size() < 3 || text[0] != '#' || std::ranges::any_of(text, is_foreign)) return false;
   const bool not_available = text == "#NV" || (text.find('/') != std::string_view::npos &&
                                                (text[1] < '0' || text[1] > '9'));

@@ -119,6 +119,8 @@ TEST(BarTable, ReadsTheUsualSpellingsOfATime) {
   EXPECT_EQ(time_of("02-Jan-62"), "1962-01-02T00:00:00Z");
   EXPECT_EQ(read("date,time,open,high,low,close\n2024-01-02 00:00:00,09:30,1,1,1,2\n"),
             "X 2024-01-02T09:30:00Z 2 0;");
+  EXPECT_EQ(read("date,time,open,high,low,close\n2024-01-02,1899-12-30 09:30,1,1,1,2\n"),
+            "X 2024-01-02T09:30:00Z 2 0;");
   for (const char* bad :
        {"2024-03-15 14.30", "050315", "2023-02-29", "2024-03-15 25:00", "2024-03-15 14:30 CEST",
         "2024-03-15 14:30 BST", "2024-03-15 14:30 Mars/Base", "12", "9999-01-01", "2024-03"}) {
@@ -162,7 +164,8 @@ TEST(BarTable, RefusesWhatItWouldHaveToGuess) {
   EXPECT_ERROR(read(good + "2024-01"), "X.csv:3: column \"Date\" is \"2024-01\"");
   EXPECT_ERROR(read(good + "2024-01-03,1,x,1,1,1\n"), "column \"High\" is \"x\"");
   EXPECT_ERROR(read(good + "soon,1,1,1,1,1\n"), "expected a date");
-  EXPECT_ERROR(read("Date,Open,High,Low,Close,Close\n"), "several columns are named \"Close\"");
+  EXPECT_ERROR(read("Date,Open,High,Low,Close,Close\n2024-01-02,1,1,1,1,2\n"),
+               "several columns are named \"Close\"");
   EXPECT_ERROR(read("Datum,Schluss,Hoch,Tief,Erster\n2024-01-02,2,3,1,2\n"), "no header");
   EXPECT_ERROR(read("2024-01-02,5,1,3,2\n"), "add a header");
   EXPECT_ERROR(read("open,high,low,close\n1,1,1,1\n"), "no date or time column");
@@ -226,7 +229,7 @@ TEST(BarFolder, MergesTheFilesOfASymbol) {
   TempFolder folder;
   folder.write("A-01.csv", c10::str(kHeader, "2024-01-30,1,1,1,1,5\n2024-01-31,1,1,1,2,\n"));
   folder.write("A-02.txt", c10::str(kHeader, "2024-02-01,1,1,1,3,5\n"));
-  folder.write("README.txt", "Prices of A.\n");
+  folder.write("README.txt", "Columns\nDate, Open, High, Low, Close\n2024 edition\n");
   folder.write("plot.png", "");
   const data::MarketData apart = data::read_bars(folder.path());
   EXPECT_EQ(apart.series.size(), 2);

@@ -63,7 +63,7 @@ TEST(EdgeList, ErrorsNameTheFileTheLineAndTheCause) {
   EXPECT_ERROR(edges_from(",paper_a,paper_b\n0,35,1033\n"), "edges.csv:1: these names do not say");
   EXPECT_ERROR(edges_from("1,x\n0,1\n"), "edges.csv:1: expected two node ids");
   EXPECT_ERROR(edges_from(""), "the file is empty");
-  EXPECT_ERROR(edges_from("a,b\nc,d\n"), "found no table");
+  EXPECT_ERROR(edges_from("a\nb\n"), "found no table");
   EXPECT_ERROR(edges_from("PK\3\4\24\0\0\0"s), "as a workbook or an archive does");
   EXPECT_ERROR(data::read_edge_list("no such file"), "no such file: cannot open");
 }
@@ -135,8 +135,14 @@ TEST(EdgeList, IdsMayBeText) {
   EXPECT_EQ(listed("a,b\nc,d\n", {.columns = {{"source", "1"}, {"target", "2"}}}), "a>b c>d ");
   EXPECT_ERROR(listed("cites,cited\na,b\nb,c\n"), "whether this line is a header or an edge");
   const std::string mixed = "brad97\tbrad97\nzhang99\t007\n007\t7\n8\t7\n";
-  EXPECT_ERROR(listed(mixed),
-               "edges.csv:1: field 1 is \"brad97\"; expected a whole number; the text ids option");
+  EXPECT_ERROR(listed(mixed), "edges.csv:2: expected two node ids that are numbers");
+  EXPECT_ERROR(listed("a b\nc d\ne f\n1 2\n"), "--text-ids");
+  EXPECT_EQ(listed("Edge list\nEdge count\n0 1\n"), "0>1 ");
+  EXPECT_EQ(listed("San Jose,Boston\nSan Diego,Boston\n"), "San Jose>Boston San Diego>Boston ");
+  EXPECT_EQ(listed("10.0.0.1 10.0.0.2\n10.0.0.2 1-2\n"), "10.0.0.1>10.0.0.2 10.0.0.2>1-2 ");
+  EXPECT_ERROR(listed("a b 1\nc d 2\ne f\n"), "edges.csv:3: field 3 is empty");
+  EXPECT_ERROR(listed("Jean Valjean Cosette {'weight': 3}\nMarius Cosette {}\n"),
+               "ids with blanks");
   EXPECT_EQ(listed(mixed, {.text_ids = true}), "brad97>brad97 zhang99>007 007>7 8>7 ");
   EXPECT_ERROR(listed("source,target\n#N/A,3\n1,2\n"),
                "edges.csv:2: column \"source\" is \"#N/A\"");
@@ -149,6 +155,10 @@ TEST(EdgeList, TheUserSettlesTheColumns) {
   EXPECT_THAT(edges_from(indexed).report.text(), HasSubstr("only counts the rows"));
   const data::ColumnChoices shifted{{"source", "2"}, {"target", "3"}};
   EXPECT_EQ(listed(indexed, {.columns = shifted}), "3>1 1>2 2>4 ");
+  EXPECT_EQ(listed(",0,1\n" + indexed, {.columns = shifted}), "3>1 1>2 2>4 ");
+  EXPECT_EQ(listed("\"from\" \"to\"\n\"1\" 3 1\n\"2\" 1 2\n\"3\" 2 4\n"), "3>1 1>2 2>4 ");
+  EXPECT_ERROR(listed("0 1 {'km': 1}\n", {.columns = {{"weight", "m"}}}),
+               "no edge has the attribute");
   EXPECT_EQ(listed("n,a,b\n" + indexed, {.columns = shifted}), "3>1 1>2 2>4 ");
   EXPECT_EQ(listed("Вес;Куда;Откуда\n2;1;0\n",
                    {.columns = {{"source", "откуда"}, {"target", "Куда"}, {"weight", "1"}}}),
@@ -248,10 +258,13 @@ class GraphFolder : public ::testing::Test {
 TEST_F(GraphFolder, FeaturesMayBeATable) {
   for (const char* text : {"1,2\n3,4\n5,6\n", "1.0e0 2\n3 4\n5 6\n", "a;b\n1,0;2\n3;4\n5;6\n",
                            "0,1\n1,2\n3,4\n5,6\n", ",0,1\n0,1,2\n1,3,4\n2,5,6\n",
-                           "a,id,b\n5,2,6\n1,0,2\n3,1,4\n", "id,0,1\n1,3,4\n0,1,2\n2,5,6\n"}) {
+                           "a,id,b\n5,2,6\n1,0,2\n3,1,4\n", "id,0,1\n1,3,4\n0,1,2\n2,5,6\n",
+                           "3 2\n2 5 6\n0 1 2\n1 3 4\n", "a,b,label\n1,2,1\n3,4,0\n5,6,1\n"}) {
     EXPECT_TRUE(close(with("features.csv", text).features, at::arange(1.0, 7.0).view({3, 2}), 0))
         << text;
   }
+  EXPECT_ERROR(with("features.csv", "1,NaN\n3,4\n5,6\n"), "features.csv:1: field 2 is \"NaN\"");
+  EXPECT_ERROR(with("features.csv", "9,9\n1,2\n3,4\n5,6\n"), "has 4 rows");
   EXPECT_ERROR(with("features.csv", "1,2\n3,4\n"), "has 2 rows; expected one for each of the 3");
   EXPECT_ERROR(with("features.csv", "a,b\n1,2\n3,\n5,6\n"),
                "features.csv:3: column \"b\" is empty");
@@ -260,7 +273,7 @@ TEST_F(GraphFolder, FeaturesMayBeATable) {
 }
 
 TEST_F(GraphFolder, IdsAndLabelsMayBeText) {
-  const char* nodes = "id,label,split\nc,Theory,train\na,Cases,val\nb,,\n";
+  const char* nodes = "id,label,split\nc,Theory,train\na,Cases,val\nb,NA,NA\n";
   EXPECT_ERROR(with("nodes.csv", nodes),
                "edges.csv:2: column \"source\" is \"0\"; expected an id of the nodes file");
   folder.write("features.csv", "a,3,4\nb,5,6\nc,1,2\n");
@@ -282,6 +295,10 @@ TEST_F(GraphFolder, AccountsForItsFilesAndColumns) {
   EXPECT_ERROR(with("nodes.csv", gephi),
                "column \"Label\" and column \"class\" could both be the label");
   EXPECT_EQ(with("nodes.csv", gephi, {.columns = {{"label", "class"}}}).num_classes, 2);
+  const data::ColumnChoices places{{"id", "1"}, {"label", "2"}, {"split", "3"}};
+  EXPECT_EQ(with("nodes.csv", "Nr;Klasse;Teil\n0;4;train\n1;NA;\n2;NA;nan\n", {.columns = places})
+                .num_classes,
+            5);
   const char* without_ids = "label,split\n0,train\n1,val\n0,test\n";
   EXPECT_ERROR(with("nodes.csv", without_ids), "--columns id=");
   EXPECT_EQ(with("nodes.csv", without_ids, {.columns = {{"id", ""}}}).num_nodes(), 3);

@@ -76,7 +76,8 @@ TEST(ReadText, NamesTheLineThatIsNotText) {
   EXPECT_ERROR(read_text(folder.write("cut", "\n\n\xE2\x82")), "cut:3: the byte 0xE2");
   EXPECT_ERROR(read_text(folder.write("odd", "\xFF\xFE\n\0x"sv)), "odd:2: the byte 0x78");
   EXPECT_EQ(read_text(folder.path() / "latin", {.encoding = "latin1"}), "one\ncafé two\n");
-  EXPECT_ERROR(read_text(folder.write("packed", "\x1F\x8B\x08")), "cut short within its gzip");
+  EXPECT_ERROR(read_text(folder.write("packed", "\x1F\x8B\x08\0\0\0"sv)),
+               "cut short within its gzip");
   EXPECT_ERROR(read_text(folder.path()), "this is a folder");
   EXPECT_ERROR(read_text(folder.path() / "absent"), "absent: cannot open");
 }
