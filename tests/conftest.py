@@ -54,8 +54,8 @@ class Programs:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout.splitlines()[-1])
 
-    def error(self, name, *arguments):
-        done = self.run(name, *arguments)
+    def error(self, name, *arguments, **options):
+        done = self.run(name, *arguments, **options)
         assert done.returncode in (1, 2)
         assert len(done.stderr.splitlines()) == 1, done.stderr
         return done.stderr

@@ -11,7 +11,12 @@ import pytest
 from benchmarks.library import BUILD_DIR, ROOT
 
 SOURCE = ROOT / "tests" / "consumer"
-TRAINERS = {"train_gat": "--epochs", "train_lm": "--steps", "train_stock_gnn": "--epochs"}
+TRAINERS = {
+    "train_gat": ["--epochs"],
+    "train_gnn": ["--model", "gcn", "--epochs"],
+    "train_lm": ["--steps"],
+    "train_stock_gnn": ["--epochs"],
+}
 # Each takes half a minute to compile, so only ./dev release-check builds them all.
 BUILT_TRAINERS = list(TRAINERS) if os.environ.get("HEARTH_TEST_ALL_EXAMPLES") else ["train_gat"]
 
@@ -78,7 +83,7 @@ def test_a_copy_of_the_examples_trains_against_a_moved_prefix(tmp_path, monkeypa
     run("cmake", "--build", build, "--target", *BUILT_TRAINERS)
     for trainer in BUILT_TRAINERS:
         short, longer = (
-            json.loads(run(build / trainer, TRAINERS[trainer], length, "--json"))
+            json.loads(run(build / trainer, *TRAINERS[trainer], length, "--json"))
             for length in ("1", "10")
         )
         assert longer["validation_loss"] < short["validation_loss"]

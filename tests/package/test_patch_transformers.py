@@ -1,5 +1,6 @@
 """hearth.patch on transformers' models, against the same models without it."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -163,7 +164,6 @@ def doubled(function):
     return wrapper
 
 
-@pytest.mark.filterwarnings("ignore::hearth.FallbackWarning")
 @pytest.mark.parametrize("patch_first", [True, False])
 def test_code_that_others_replace_still_runs(llama, monkeypatch, patch_first):
     ours = patched_copy(llama) if patch_first else copy.deepcopy(llama)
@@ -174,7 +174,8 @@ def test_code_that_others_replace_still_runs(llama, monkeypatch, patch_first):
         model.model.layers[0].mlp.act_fn.forward = torch.tanh
     if not patch_first:
         assert "was replaced" in hearth.patch(ours).left["model.norm"]
-    assert_same_step(ours, llama, padded_batch())
+    with pytest.warns(hearth.FallbackWarning) if patch_first else contextlib.nullcontext():
+        assert_same_step(ours, llama, padded_batch())
 
 
 def test_an_attention_shares_the_models_config(llama):

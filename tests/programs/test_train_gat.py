@@ -45,6 +45,6 @@ def test_dense_features_and_edge_weights_survive_the_export(programs, tmp_path):
 
 
 def test_bad_input_is_one_line(programs, tmp_path):
-    assert "features.mtx: cannot open" in programs.error("train_gat", "--data", tmp_path)
+    assert "the folder has no nodes.csv" in programs.error("train_gat", "--data", tmp_path)
     assert "not a folder" in programs.error("train_gat", "--data", tmp_path / "absent")
     assert "--epochs" in programs.error("train_gat", "--epochs", 0)

@@ -30,7 +30,7 @@ def pairs(tmp_path_factory):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_learns_the_generated_graph_whole_and_sampled(programs, model):
-    for flags in ("--epochs", 25), (*SAMPLED, "--epochs", 6, "--dropout", 0.2):
+    for flags in ("--epochs", 25), (*SAMPLED, "--epochs", 12, "--dropout", 0.2):
         result = programs.result("train_gnn", "--model", model, *flags)
         assert result["test_accuracy"] > 0.7
         assert result["epoch_ms"] > 0

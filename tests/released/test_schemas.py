@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.library import forced_path, ops
+from benchmarks.library import hearth, ops
 
 GAT_ARGUMENTS = (
     "(Tensor x, Tensor score_src, Tensor score_dst, Tensor[] plan, Tensor? edge_score=None, "
@@ -35,5 +35,5 @@ def test_an_op_takes_its_released_arguments(schema):
 
 @pytest.mark.parametrize("path", ["auto", "cpu", "gpu", "composite", "libtorch"])
 def test_the_paths_keep_their_names(path):
-    with forced_path(path):
+    with hearth.force_path(path):
         assert ops.force_path("auto") == path

@@ -16,6 +16,8 @@ from hearth._patch.report import FallbackWarning
 
 # A module has this attribute while it is patched, and its value says what runs.
 MARK = "_hearth_patch"
+# The packages whose decorators the libraries put on their own methods.
+OWN_WRAPPERS = ("torch", "kernels")
 WAS_UNDONE = "the patch was undone"
 
 
@@ -85,7 +87,7 @@ def foreign_source(method: object, kind: type) -> str | None:
     while method is not None:
         function = getattr(method, "__func__", method)
         source: str = getattr(function, "__globals__", {}).get("__name__", "other code")
-        if source.partition(".")[0] not in (library, "torch"):
+        if source.partition(".")[0] not in (library, *OWN_WRAPPERS):
             return source
         method = getattr(function, "__wrapped__", None)
     return None
