@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -195,7 +196,7 @@ def expect_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance
 def check_case(table: str, case: Case, dtype: torch.dtype, device: torch.device, path: str) -> None:
     op, inputs = TABLES[table](case, device)
 
-    def run(on: str, as_type: torch.dtype) -> list[Tensor]:
+    def run(on: Any, as_type: torch.dtype) -> list[Tensor]:
         torch.manual_seed(1)
         with hearth.force_path(on):
             results = differentiate(op, [t.to(dtype).to(as_type) for t in inputs])

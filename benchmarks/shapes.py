@@ -160,7 +160,8 @@ def ten_times(setup: Setup) -> None:
         length = setup.size(4096) * times
         inputs = leaves(setup, *[(2, 8, length, 64)] * 3)
         mask = hearth.AttentionMask.window(255, 0)
-        return partial(hearth.sparse_attention, *inputs, mask=mask), inputs
+        q, k, v = inputs
+        return partial(hearth.sparse_attention, q, k, v, mask), inputs
 
     def tokens(times: int) -> tuple[Forward, list[Tensor]]:
         inputs = leaves(setup, (setup.size(4096) * times, 128), (768, 128), (128, 384), (128,))

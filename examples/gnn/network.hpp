@@ -67,7 +67,7 @@ class NetworkImpl : public torch::nn::Module {
   NetworkImpl(const Recipe& recipe, int64_t features, int64_t classes, bool weighted)
       : recipe_(recipe) {
     const int64_t width = recipe.hidden;
-    const auto add = [&](auto& list, const char* name, auto module) {
+    const auto add = [&](auto& list, const char* name, const auto& module) {
       list.emplace_back(register_module(name + std::to_string(list.size()), module));
     };
     for (int64_t k = 0; k < recipe.layers; ++k) {

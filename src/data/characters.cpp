@@ -18,7 +18,7 @@ class Numbering {
     size_t at = 0;
     while (at + (complete ? 0 : U8_MAX_LENGTH) < text.size()) {
       const size_t start = at;
-      U8_FWD_1(bytes, at, text.size());
+      U8_FWD_1(bytes, at, text.size());  // NOLINT(bugprone-inc-dec-in-conditions): ICU's macro
       const std::string_view character = text.substr(start, at - start);
       uint32_t packed = 0;
       character.copy(reinterpret_cast<char*>(&packed), sizeof(packed));

@@ -70,8 +70,12 @@ bool Records::ends_field(char c) const {
 /// Returns false if the quote is just text, since no other one closes the field.
 bool Records::take_quoted(std::string& field) {
   size_t at = position_ + 1;
-  for (; file_->at(at) != '"' || file_->at(++at) == '"'; ++at) {
+  for (;; ++at) {
     const char c = file_->at(at);
+    if (c == '"') {
+      ++at;
+      if (file_->at(at) != '"') break;  // Two quotes stand for one.
+    }
     if (c == TextFile::kEnd || field.size() > kMaxRowBytes) return false;
     if (c != '\r' || file_->at(at + 1) != '\n') field += c == '\r' ? '\n' : c;
   }

@@ -157,7 +157,7 @@ TEST_P(GraphOps, RepeatBitForBitOnAnyNumberOfThreads) {
 TEST_P(GraphOps, GiveTheValuesWorkedOutByHand) {
   // Three edges into node 0. Node 1 has none.
   const Graph graph(on_device(torch::tensor({{0, 1, 2}, {0, 0, 0}})), 3, 2);
-  const auto column = [](std::vector<float> values) {
+  const auto column = [](const std::vector<float>& values) {
     return on_device(torch::tensor(values).view({-1, 1}));
   };
   const Tensor x = column({-2, -5, -2}).requires_grad_();

@@ -75,7 +75,7 @@ class Settings {
  public:
   using Values = c10::Dict<std::string, c10::IValue>;
 
-  explicit Settings(Values values) : values_(std::move(values)) {}
+  explicit Settings(const Values& values) : values_(values) {}
 
   template <class Options>
   [[nodiscard]] Options as() const {

@@ -33,7 +33,7 @@ class GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public Checkpointa
   GCNConvImpl(int64_t in_channels, int64_t out_channels)
       : GCNConvImpl(GCNConvOptions(in_channels, out_channels)) {}
 
-  explicit GCNConvImpl(GCNConvOptions layer_options) : options(std::move(layer_options)) {
+  explicit GCNConvImpl(GCNConvOptions layer_options) : options(layer_options) {
     GCNConvImpl::reset();
   }
 

@@ -39,7 +39,7 @@ class SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, public Checkpoin
   SAGEConvImpl(int64_t in_channels, int64_t out_channels)
       : SAGEConvImpl(SAGEConvOptions(in_channels, out_channels)) {}
 
-  explicit SAGEConvImpl(SAGEConvOptions layer_options) : options(std::move(layer_options)) {
+  explicit SAGEConvImpl(SAGEConvOptions layer_options) : options(layer_options) {
     SAGEConvImpl::reset();
   }
 

@@ -45,8 +45,7 @@ class TransformerConvImpl : public torch::nn::Cloneable<TransformerConvImpl>,
   TransformerConvImpl(int64_t in_channels, int64_t out_channels)
       : TransformerConvImpl(TransformerConvOptions(in_channels, out_channels)) {}
 
-  explicit TransformerConvImpl(TransformerConvOptions layer_options)
-      : options(std::move(layer_options)) {
+  explicit TransformerConvImpl(TransformerConvOptions layer_options) : options(layer_options) {
     TransformerConvImpl::reset();
   }
 

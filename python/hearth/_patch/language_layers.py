@@ -95,10 +95,10 @@ def loss_obstacle(model: Any) -> str | None:
 
 def causal_lm(model: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1:
-        args, kwargs = (), dict(input_ids=args[0], **kwargs)
+        kwargs = dict(input_ids=args[0], **kwargs)
     elif args:
         names = list(inspect.signature(type(model).forward).parameters)[1:]
-        args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
+        kwargs = dict(**dict(zip(names, args, strict=False)), **kwargs)
     if not model.training or kwargs.get("labels") is None or MARK not in model.__dict__:
         return type(model).forward(model, **kwargs)
     reason = loss_obstacle(model) or input_obstacle(model, model.lm_head.weight)

@@ -1,6 +1,7 @@
 """Which of PyG's layers are patched. pyg_layers.py has their forwards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch_geometric
 from torch import nn
@@ -19,16 +20,20 @@ from hearth._patch.pyg_obstacles import layer_obstacle
 
 LEAST_VERSION = (2, 7)
 
-REPLACEMENTS = {
-    kind: Replacement(f"{kind.__name__} on hearth.{op}", forward, layer_obstacle)
-    for kind, op, forward in [
-        (GATConv, "gat_aggregate", pyg_layers.gat),
-        (GATv2Conv, "gatv2_aggregate", pyg_layers.gatv2),
-        (TransformerConv, "transformer_aggregate", pyg_layers.transformer),
-        (SAGEConv, "neighbor_aggregate", pyg_layers.sage),
-        (GCNConv, "gcn_aggregate", pyg_layers.gcn),
+
+def _on(kind: type, op: str, forward: Callable[..., Any]) -> tuple[type, Replacement]:
+    return kind, Replacement(f"{kind.__name__} on hearth.{op}", forward, layer_obstacle)
+
+
+REPLACEMENTS = dict(
+    [
+        _on(GATConv, "gat_aggregate", pyg_layers.gat),
+        _on(GATv2Conv, "gatv2_aggregate", pyg_layers.gatv2),
+        _on(TransformerConv, "transformer_aggregate", pyg_layers.transformer),
+        _on(SAGEConv, "neighbor_aggregate", pyg_layers.sage),
+        _on(GCNConv, "gcn_aggregate", pyg_layers.gcn),
     ]
-}
+)
 
 
 def examine(

@@ -85,7 +85,7 @@ def call_obstacle(
         return "its targets are known only to an EdgeIndex"
     if size is not None and (None in size or not _fits(size, sides)):
         return "its size is incomplete, or not that of its input"
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return "it is traced by TorchScript"
     return layer_obstacle(conv)
 

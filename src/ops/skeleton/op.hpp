@@ -68,7 +68,9 @@ class PublicOp {
                 library_, schema.c_str(), [=] { return torch::CppFunction(function); }, tags)
                 .template typed<Result(Arguments...)>()) {}
 
-  Result operator()(Arguments... arguments) const { return op_.call(arguments...); }
+  Result operator()(Arguments... arguments) const {
+    return op_.call(std::forward<Arguments>(arguments)...);
+  }
 
  private:
   torch::Library library_ = open_library();
