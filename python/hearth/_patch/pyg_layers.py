@@ -16,6 +16,9 @@ from hearth._patch.pyg_obstacles import REDUCTIONS, call_obstacle, must_initiali
 Features = Tensor | tuple[Tensor, Tensor | None]
 Size = tuple[int, int] | None
 
+# Marks GCN's cached weights where they follow from the degrees, which are quicker to apply.
+FROM_DEGREES = "_hearth_from_degrees"
+
 
 def gat(
     conv: Any,
@@ -172,12 +175,15 @@ def gcn(conv: Any, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = N
     if normalizes and conv.cached and conv._cached_edge_index is None:
         options = conv.improved, conv.add_self_loops, conv.flow, x.dtype
         conv._cached_edge_index = gcn_norm(edge_index, edge_weight, x.size(0), *options)
-    if (
-        normalizes and conv._cached_edge_index is not None
-    ):  # PyG then ignores the graph it is given.
+        if edge_weight is None and not conv.improved and not torch.compiler.is_compiling():
+            vars(conv._cached_edge_index[1])[FROM_DEGREES] = True
+    if normalizes and conv._cached_edge_index is not None:
+        # PyG then ignores the graph it is given.
         (edge_index, edge_weight), normalizes = conv._cached_edge_index, False
 
     def aggregate(rows: Tensor) -> Tensor:
+        if not normalizes and conv.normalize and hasattr(edge_weight, FROM_DEGREES):
+            return gcn_aggregate(rows, edge_index, add_self_loops=False)
         weights = (
             None
             if edge_weight is None
