@@ -19,10 +19,12 @@ SOURCES = [
     "src/models/files.cpp",
     "src/models/lm/config.cpp",
     "src/train/checkpoint_file.cpp",
+    "src/train/inert_pickle.cpp",
     "src/train/safetensors.cpp",
     "src/train/shard_index.cpp",
     "src/train/sparse_storage.cpp",
     "src/train/stored_tensor.cpp",
+    "src/train/torch_save_file.cpp",
     *(
         str(path.relative_to(ROOT))
         for folder in ("src/data", "src/models/tokenizer")
