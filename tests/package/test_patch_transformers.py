@@ -166,6 +166,7 @@ def doubled(function):
 
 @pytest.mark.parametrize("patch_first", [True, False])
 def test_code_that_others_replace_still_runs(llama, monkeypatch, patch_first):
+    llama.use_kernels = False  # With those, `train` drops an activation's own forward.
     ours = patched_copy(llama) if patch_first else copy.deepcopy(llama)
     norm, functions = type(llama.model.norm), transformers.AttentionInterface._global_mapping
     monkeypatch.setattr(norm, "forward", doubled(norm.forward))
