@@ -64,9 +64,8 @@ const Role kSymbol{"symbol", {{"symbol", "ticker"}, {"name"}, {"instrumentid"}}}
 
 bool is_null(std::string_view field) {
   if (has_digit(field.substr(0, 1))) return false;
-  const std::string word = normalized(field);
-  return field.find_first_not_of("-.") == std::string_view::npos || word == "null" ||
-         word == "nan" || word == "na" || word == "none" || is_spreadsheet_error(field);
+  return field.find_first_not_of("-.") == std::string_view::npos || is_missing(field) ||
+         is_spreadsheet_error(field);
 }
 
 bool is_total(const Records& row) {

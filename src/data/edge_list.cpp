@@ -228,11 +228,7 @@ class EdgeTable {
   }
 
   int64_t id(size_t column) {
-    if (nodes_ != nullptr) {
-      const auto node = nodes_->find(table_.text(column));
-      if (!node) table_.reject(column, "an id of the nodes file, but it names no node there");
-      return *node;
-    }
+    if (nodes_ != nullptr) return nodes_->node_in(table_, column);
     if (text_ids_) {
       const int64_t node = names_.add(table_, column);
       if (node >= options_.num_nodes.value_or(kMaxNodes))

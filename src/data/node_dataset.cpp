@@ -263,10 +263,8 @@ class FolderReader {
   }
 
   int64_t node_in(Table& table, size_t column, bool by_name) const {
-    if (!by_name) return id_below(table, column, dataset.num_nodes(), ", the ids of the nodes");
-    const auto node = names_.find(table.text(column));
-    if (!node) table.reject(column, "an id of the nodes file, but it names no node there");
-    return *node;
+    return by_name ? names_.node_in(table, column)
+                   : id_below(table, column, dataset.num_nodes(), ", the ids of the nodes");
   }
 
   fs::path folder_;

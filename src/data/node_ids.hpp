@@ -13,12 +13,6 @@ namespace hearth::data::detail {
 inline constexpr int64_t kMaxNodes = INT32_MAX;
 inline constexpr const char* kTextIdsAdvice = "; the text ids option (--text-ids) takes any ids";
 
-/// What R, pandas and databases write for a value that is not there.
-inline bool is_missing(std::string_view text) {
-  const std::string word = normalized(text);
-  return text.empty() || word == "none" || word == "na" || word == "nan" || word == "null";
-}
-
 /// Whether the fields from `first` on are 0, 1, 2 and so on, which are pandas' default names.
 inline bool counts_columns(const Records& row, size_t first) {
   for (size_t i = first; i < row.fields().size(); ++i) {
@@ -39,6 +33,13 @@ class Names {
   [[nodiscard]] std::optional<int64_t> find(std::string_view name) const {
     const auto found = places_.find(std::string(name));
     return found == places_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// The node that this row names in the column, where these are the ids of the nodes file.
+  [[nodiscard]] int64_t node_in(const Table& table, size_t column) const {
+    const auto node = find(table.text(column));
+    if (!node) table.reject(column, "an id of the nodes file, but it names no node there");
+    return *node;
   }
 
   [[nodiscard]] int64_t size() const { return std::ssize(places_); }

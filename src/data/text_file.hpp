@@ -97,4 +97,10 @@ std::string excerpt(std::string_view text);
 /// Lower-case letters and digits alone, so that "Node ID", "<node_id>" and "# NodeId" are the same.
 std::string normalized(std::string_view text);
 
+/// What R, pandas and databases write for a value that is not there.
+inline bool is_missing(std::string_view text) {
+  const std::string word = normalized(text);
+  return text.empty() || word == "none" || word == "na" || word == "nan" || word == "null";
+}
+
 }  // namespace hearth::data::detail
