@@ -33,7 +33,7 @@ class Trainer {
         network_(std::move(network)),
         identity_(c10::str(a.model, ' ', recipe.residual, ' ', recipe.layers, ' ', recipe.heads,
                            ' ', a.seed, ' ', batches_.steps_per_epoch(), ' ', a.raw_features, ' ',
-                           fingerprint(data))),
+                           a.checkpoint ? fingerprint(data) : 0)),
         optimizer_(
             network_->parameters(),
             torch::optim::AdamOptions(recipe.learning_rate).weight_decay(recipe.weight_decay)),
