@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/autocast_mode.h>
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/projection.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <hearth/ops/ffn.hpp>
@@ -36,7 +37,7 @@ struct FusedFFNOptions {
 
 /// A pre-norm gated feed-forward layer on `gated_ffn`. With adapters, or with half-precision
 /// weights beside float32 input, it is made of `mixed_linear` and `gated_activation`.
-class FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpointable {
+class HEARTH_API FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpointable {
  public:
   FusedFFNImpl(int64_t embed_dim, int64_t hidden_dim)
       : FusedFFNImpl(FusedFFNOptions(embed_dim, hidden_dim)) {}

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/graph_layer.hpp>
 #include <hearth/nn/gat_options.hpp>
 #include <hearth/ops/checkpoint.hpp>
@@ -12,7 +13,7 @@ namespace hearth::nn {
 
 /// A graph attention layer (Veličković et al., 2018) on the fused kernel. Its parameters have the
 /// names and shapes of PyG's GATConv.
-class GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointable {
+class HEARTH_API GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointable {
  public:
   GATConvImpl(int64_t in_channels, int64_t out_channels)
       : GATConvImpl(GATConvOptions(in_channels, out_channels)) {}

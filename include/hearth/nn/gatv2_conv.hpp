@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/graph_layer.hpp>
 #include <hearth/nn/gat_options.hpp>
 #include <hearth/ops/checkpoint.hpp>
@@ -11,7 +12,7 @@ namespace hearth::nn {
 
 /// A GATv2 layer (Brody, Alon and Yahav, 2022) on the fused kernel. Its parameters have the names
 /// and shapes of PyG's GATv2Conv.
-class GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, public Checkpointable {
+class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, public Checkpointable {
  public:
   GATv2ConvImpl(int64_t in_channels, int64_t out_channels)
       : GATv2ConvImpl(GATv2ConvOptions(in_channels, out_channels)) {}

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/graph_layer.hpp>
 #include <hearth/ops/aggregate.hpp>
 #include <hearth/ops/checkpoint.hpp>
@@ -28,7 +29,7 @@ struct GCNConvOptions {
 
 /// A graph convolution (Kipf and Welling, 2017) on the fused kernel. Its parameters have the names
 /// and shapes of PyG's GCNConv. `gcn_aggregate` says what it computes on a sampled block.
-class GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public Checkpointable {
+class HEARTH_API GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public Checkpointable {
  public:
   GCNConvImpl(int64_t in_channels, int64_t out_channels)
       : GCNConvImpl(GCNConvOptions(in_channels, out_channels)) {}

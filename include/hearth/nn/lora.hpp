@@ -3,6 +3,7 @@
 #include <ATen/ops/block_diag.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/lora_config.hpp>
 #include <hearth/ops/linear.hpp>
 #include <torch/nn/cloneable.h>
@@ -18,7 +19,7 @@ struct LoRASlice {
 };
 
 /// The low-rank adapters of one weight, which it does not own.
-class LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
+class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
  public:
   /// Its parameters are called `name_a` and `name_b`.
   struct Adapter {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/pimpl.h>
@@ -19,7 +20,7 @@ struct PointwiseConvOptions {
 
 /// A 1 x 1 convolution as a matrix product, on contiguous or channels-last input as it lies. It has
 /// the results, parameters and initialisation of `torch::nn::Conv2d` with a kernel size of 1.
-class PointwiseConvImpl : public torch::nn::Cloneable<PointwiseConvImpl> {
+class HEARTH_API PointwiseConvImpl : public torch::nn::Cloneable<PointwiseConvImpl> {
  public:
   PointwiseConvImpl(int64_t in_channels, int64_t out_channels)
       : PointwiseConvImpl(PointwiseConvOptions(in_channels, out_channels)) {}

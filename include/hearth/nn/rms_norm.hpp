@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/ops/norm.hpp>
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
@@ -25,7 +26,7 @@ struct RMSNormOptions {
 };
 
 /// `x / sqrt(mean(x²) + eps) * weight`, on `fused_rms_norm`.
-class RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
+class HEARTH_API RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
  public:
   explicit RMSNormImpl(at::IntArrayRef normalized_shape)
       : RMSNormImpl(RMSNormOptions(normalized_shape)) {}

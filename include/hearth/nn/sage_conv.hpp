@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/graph_layer.hpp>
 #include <hearth/ops/aggregate.hpp>
 #include <hearth/ops/checkpoint.hpp>
@@ -34,7 +35,7 @@ struct SAGEConvOptions {
 
 /// A GraphSAGE layer (Hamilton, Ying and Leskovec, 2017) on the fused kernel. Its parameters have
 /// the names and shapes of PyG's SAGEConv. It adds no loops.
-class SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, public Checkpointable {
+class HEARTH_API SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, public Checkpointable {
  public:
   SAGEConvImpl(int64_t in_channels, int64_t out_channels)
       : SAGEConvImpl(SAGEConvOptions(in_channels, out_channels)) {}

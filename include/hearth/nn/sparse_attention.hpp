@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/projection.hpp>
 #include <hearth/nn/kv_cache.hpp>
 #include <hearth/ops/attention.hpp>
@@ -49,8 +50,8 @@ struct SparseAttentionOptions {
 /// One product makes queries, keys and values, in the row order of
 /// `torch::nn::MultiheadAttention`'s `in_proj_weight`, and the kernel reads them where they lie.
 /// Note that in a bool mask true keeps, which is the opposite of that module.
-class SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl>,
-                            public Checkpointable {
+class HEARTH_API SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl>,
+                                       public Checkpointable {
  public:
   SparseAttentionImpl(int64_t embed_dim, int64_t heads, double dropout = 0.0)
       : SparseAttentionImpl(SparseAttentionOptions(embed_dim, heads, dropout)) {}

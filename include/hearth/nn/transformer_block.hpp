@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/fused_ffn.hpp>
 #include <hearth/nn/sparse_attention.hpp>
 #include <hearth/ops/norm.hpp>
@@ -38,8 +39,8 @@ struct TransformerBlockOptions {
 };
 
 /// A pre-norm block: `x += attention(rms_norm(x))`, then `x += ffn(rms_norm(x))`.
-class TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
-                             public Checkpointable {
+class HEARTH_API TransformerBlockImpl : public torch::nn::Cloneable<TransformerBlockImpl>,
+                                        public Checkpointable {
  public:
   TransformerBlockImpl(int64_t embed_dim, int64_t heads, int64_t hidden_dim)
       : TransformerBlockImpl(TransformerBlockOptions(embed_dim, heads, hidden_dim)) {}

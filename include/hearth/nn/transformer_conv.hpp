@@ -1,5 +1,6 @@
 #pragma once
 
+#include <hearth/detail/export.hpp>
 #include <hearth/nn/detail/graph_layer.hpp>
 #include <hearth/ops/checkpoint.hpp>
 #include <hearth/ops/graph_attention.hpp>
@@ -39,8 +40,8 @@ struct TransformerConvOptions {
 
 /// A graph transformer layer (Shi et al., 2021) on the fused kernel. Its parameters have the names
 /// and shapes of PyG's TransformerConv. It adds no loops.
-class TransformerConvImpl : public torch::nn::Cloneable<TransformerConvImpl>,
-                            public Checkpointable {
+class HEARTH_API TransformerConvImpl : public torch::nn::Cloneable<TransformerConvImpl>,
+                                       public Checkpointable {
  public:
   TransformerConvImpl(int64_t in_channels, int64_t out_channels)
       : TransformerConvImpl(TransformerConvOptions(in_channels, out_channels)) {}

@@ -39,13 +39,13 @@ extern template class FusedAdamBase<torch::optim::AdamWOptions>;
 ///
 /// A tensor that is listed twice is stepped once. fp16 and bf16 weights are trained through float32
 /// master weights. A step that throws changes nothing.
-class FusedAdam : public detail::FusedAdamBase<torch::optim::AdamOptions> {
+class HEARTH_API FusedAdam : public detail::FusedAdamBase<torch::optim::AdamOptions> {
  public:
   using FusedAdamBase::FusedAdamBase;
 };
 
 /// As `FusedAdam`, for `torch::optim::AdamW`.
-class FusedAdamW : public detail::FusedAdamBase<torch::optim::AdamWOptions> {
+class HEARTH_API FusedAdamW : public detail::FusedAdamBase<torch::optim::AdamWOptions> {
  public:
   using FusedAdamBase::FusedAdamBase;
 };
