@@ -5,6 +5,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/StringUtil.h>
+#include <torch/version.h>
 
 #include <atomic>
 
@@ -70,6 +71,9 @@ class MpsBackend final : public DeviceBackend {
  public:
   [[nodiscard]] bool accepts(c10::Device device) const override { return device.is_mps(); }
   [[nodiscard]] bool has_float64() const override { return false; }
+  [[nodiscard]] bool fused_adam_skips() const override {
+    return std::pair{TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR} >= std::pair{2, 13};
+  }
   void synchronize(c10::Device /*device*/) const override {
     at::detail::getMPSHooks().deviceSynchronize();
   }

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/train/fused_adam.hpp>
 
 #include "runtime/trained.hpp"
@@ -125,7 +126,11 @@ class Batch {
       steps_.push_back(update.moments.step);
     }
     const auto floats = at::device(first.device()).dtype(at::kFloat);
-    if (overflow.defined()) skip_ = overflow.to(floats);
+    if (overflow.defined() && backend_of(first.device()).fused_adam_skips()) {
+      skip_ = overflow.to(floats);
+    } else if (overflow.defined()) {
+      is_skipped_ = overflow.is_nonzero();  // The host has to wait for it.
+    }
     increments_.assign(steps_.size(), skip_ ? 1 - *skip_ : at::ones({}, floats));
     if (lr_factor.defined()) {
       const at::ScalarType type = first.is_cpu() ? at::kDouble : at::kFloat;
@@ -134,6 +139,7 @@ class Batch {
   }
 
   void run() const {
+    if (is_skipped_) return;
     for (const Update& update : updates_) {
       if (update.moments.master.defined()) update.grad.copy_(update.parameter.grad());
     }
@@ -173,7 +179,8 @@ class Batch {
   std::array<std::vector<Tensor>, 3> averages_;
   std::vector<Tensor> steps_;
   std::vector<Tensor> increments_;
-  std::optional<Tensor> skip_;
+  std::optional<Tensor> skip_;  ///< Where the device decides.
+  bool is_skipped_ = false;     ///< Where the host does.
   Tensor lr_;
 };
 

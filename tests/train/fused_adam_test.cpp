@@ -1,4 +1,6 @@
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+#include <hearth/ops/detail/device_backend.hpp>
 #include <hearth/train/fused_adam.hpp>
 #include <hearth/train/train_step.hpp>
 #include <torch/optim/sgd.h>
@@ -137,6 +139,35 @@ TEST(FusedAdam, SkipsAndFollowsTheScheduleWithoutReadingTheDevice) {
   EXPECT_TRUE(close(fused, plain, 1e-6));
   EXPECT_EQ(fused_reads, 0);
   EXPECT_GE(plain_reads, 8);
+}
+
+TEST(FusedAdam, SkipsAnOverflowItselfWhereLibTorchsOpWouldNot) {
+  struct LikeMps : detail::DeviceBackend {
+    [[nodiscard]] bool accepts(c10::Device device) const override { return device.is_cpu(); }
+    [[nodiscard]] bool fused_adam_skips() const override { return false; }
+    void synchronize(c10::Device /*device*/) const override {}
+  } const backend;
+  static int op_calls = 0;
+  const at::CallbackHandle counter = at::addThreadLocalCallback(at::RecordFunctionCallback(
+      [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        op_calls += std::string_view(call.name()) == "aten::_fused_adam_" ? 1 : 0;
+        return nullptr;
+      }));
+  detail::install_backend(&backend);
+  const auto restore = c10::make_scope_exit([&] {
+    detail::install_backend(nullptr);
+    at::removeCallback(counter);
+  });
+  const Tensor weight = at::ones({3}).requires_grad_();
+  FusedAdam optimizer({weight}, AdamOptions(0.25));
+  weight.mutable_grad() = at::full({3}, std::numeric_limits<float>::infinity());
+  detail::DeviceOptimizer& on_device = optimizer;
+  on_device.step_unless(at::ones({}));
+  EXPECT_EQ(op_calls, 0);
+  weight.mutable_grad() = at::ones({3});
+  on_device.step_unless(at::zeros({}));
+  EXPECT_EQ(op_calls, 1);
+  EXPECT_TRUE(close(weight, at::full({3}, 0.75)));  // A first step, which moves by the rate.
 }
 
 TEST(WarmupCosine, FollowsAFusedOptimizersRateAndLetsGoOfIt) {

@@ -29,6 +29,8 @@ class HEARTH_API DeviceBackend {
   /// Null if this build has none. A set may lack some families.
   [[nodiscard]] virtual const kernels::KernelSet* kernels() const { return nullptr; }
   [[nodiscard]] virtual bool has_float64() const { return true; }
+  /// Whether LibTorch's fused Adam leaves out a step when its `found_inf` is set.
+  [[nodiscard]] virtual bool fused_adam_skips() const { return true; }
 
   /// Whether work is queued on streams, which events order, graphs capture, and copies from pinned
   /// memory join without making the host wait.
