@@ -5,7 +5,8 @@
 
 namespace hearth::detail {
 
-CpuInfo probe_cpu();
+/// `root` is the folder that holds sys/.
+HEARTH_API CpuInfo probe_cpu(const std::filesystem::path& root = "/");
 
 /// Every variable of the process.
 std::map<std::string, std::string> environment();

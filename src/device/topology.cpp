@@ -40,6 +40,21 @@ int count_within(const std::vector<hwloc_obj_t>& cores, hwloc_const_cpuset_t set
       cores, [&](hwloc_obj_t core) { return hwloc_bitmap_intersects(core->cpuset, set) != 0; }));
 }
 
+/// Linux lists the cores of Intel's hybrid processors by their type. hwloc reads those lists by
+/// itself only from 2.10 on, and telling it again changes nothing.
+void add_intel_core_types(const Topology& topology, const std::filesystem::path& root) {
+  for (const auto& [unit, type] : {std::pair{"cpu_atom", "IntelAtom"}, {"cpu_core", "IntelCore"}}) {
+    std::string list;
+    const Bitmap cpus = new_bitmap();
+    std::ifstream(root / "sys/devices" / unit / "cpus") >> list;
+    if (list.empty() || hwloc_bitmap_list_sscanf(cpus.get(), list.c_str()) != 0) continue;
+    std::string name = "CoreType";
+    std::string value = type;
+    hwloc_info_s info{name.data(), value.data()};
+    hwloc_cpukinds_register(topology.get(), cpus.get(), /*forced_efficiency=*/-1, 1, &info, 0);
+  }
+}
+
 /// hwloc also makes kinds of cores that differ only in their top clock. Those are not slow.
 std::vector<CoreKind> core_kinds(const Topology& topology, const std::vector<hwloc_obj_t>& cores,
                                  hwloc_const_cpuset_t allowed, bool arm) {
@@ -147,7 +162,7 @@ Topology this_machine(bool with_devices) {
   if (with_devices)
     hwloc_topology_set_io_types_filter(topology.get(), HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
 #ifdef __linux__
-  // That component finds nothing new here, and moves this thread from core to core to look.
+  // That component moves this thread from core to core, to find what Linux tells anyway.
   hwloc_topology_set_components(topology.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
 #endif
   TORCH_CHECK(hwloc_topology_load(topology.get()) == 0, "hwloc could not read this machine");
@@ -164,8 +179,9 @@ Bitmap allowed_cpus(const Topology& topology) {
   return allowed;
 }
 
-CpuInfo probe_cpu() {
+CpuInfo probe_cpu(const std::filesystem::path& root) {
   const Topology topology = this_machine();
+  add_intel_core_types(topology, root);
   CpuInfo cpu = describe(topology, allowed_cpus(topology).get());
   cpu.instruction_sets = instruction_sets();
   const CgroupLimits limits = read_cgroup_limits();

@@ -1,3 +1,5 @@
+#include "device/probe.hpp"
+
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
 #include <hearth/device/detail/cgroup.hpp>
@@ -9,6 +11,26 @@
 
 namespace hearth::testing {
 namespace {
+
+#ifdef __linux__
+constexpr bool kOnLinux = true;
+#else
+constexpr bool kOnLinux = false;
+#endif
+
+TEST(Topology, EfficiencyCoresAreThoseThatLinuxLists) {
+  const ScopedVariable machine("HWLOC_SYNTHETIC", "package:1 core:6 pu:1");
+  const TempFolder root;
+  EXPECT_THAT(detail::probe_cpu(root.path()).core_kinds, ::testing::IsEmpty());
+  for (const auto& [unit, cpus] : {std::pair{"cpu_core", "0-1\n"}, {"cpu_atom", "2-3,4,5\n"}}) {
+    std::filesystem::create_directories(root.path() / "sys/devices" / unit);
+    std::ofstream(root.path() / "sys/devices" / unit / "cpus") << cpus;
+  }
+  std::vector<std::pair<bool, int>> kinds;
+  for (const CoreKind& kind : detail::probe_cpu(root.path()).core_kinds)
+    kinds.emplace_back(kind.efficiency, kind.cores);
+  EXPECT_THAT(kinds, ::testing::UnorderedElementsAre(std::pair{true, 4}, std::pair{false, 2}));
+}
 
 TEST(Topology, RealMachinesGetTheirPhysicalCores) {
   SKIP_WITHOUT(public_data("hwloc"));
@@ -107,7 +129,19 @@ TEST(Utilization, IsUnknownWithoutTheVendorsLibrary) {
   }
 }
 
+TEST(Utilization, ComesFromAmdSmiWithoutRocmSmi) {
+  if (!kOnLinux) GTEST_SKIP() << "AMD's libraries are for Linux";
+  ASSERT_NE(dlopen("libhearth_fake_amd_smi.so", RTLD_NOW), nullptr) << dlerror();
+  const auto of = [](const char* address) {
+    return detail::gpu_utilization({.backend = Backend::Rocm, .pci_address = address});
+  };
+  EXPECT_EQ(of("0001:c1:02.0"), 0.37);
+  EXPECT_EQ(of("0000:c1:02.0"), std::nullopt);
+  EXPECT_EQ(of("0000:03:00.0"), std::nullopt);
+}
+
 TEST(Utilization, FindsTheCardByItsPciAddress) {
+  if (!kOnLinux) GTEST_SKIP() << "the vendors' libraries are for Linux";
   for (const auto& [backend, library] : {std::pair{Backend::Cuda, "libhearth_fake_nvidia-ml.so.1"},
                                          {Backend::Rocm, "libhearth_fake_rocm_smi64.so"}}) {
     ASSERT_NE(dlopen(library, RTLD_NOW), nullptr) << dlerror();
