@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <hearth/device/detail/utilization.hpp>
 
+#include <array>
+
 #include "device/text.hpp"
 
 namespace hearth::detail {
@@ -60,11 +62,39 @@ std::optional<double> from_rocm_smi(const std::string& pci_address) {
   return std::nullopt;
 }
 
+/// ROCm SMI's successor, which PyTorch's wheels after ROCm 7.2 use in its place.
+std::optional<double> from_amd_smi(const std::string& pci_address) {
+  constexpr uint64_t kInitGpus = 1U << 1;
+  static const Library smi{"libamd_smi.so", "libamd_smi.so.26", "libamd_smi.so.25",
+                           "/opt/rocm/lib/libamd_smi.so"};
+  static const bool started = smi.call("amdsmi_init", kInitGpus);
+  uint64_t domain = 0;
+  uint64_t bus = 0;
+  uint64_t device = 0;
+  char colon = 0;
+  std::istringstream(pci_address) >> std::hex >> domain >> colon >> bus >> colon >> device;
+  void* card = nullptr;
+  struct {
+    uint32_t graphics;
+    std::array<uint32_t, 15> others;
+  } percent{};
+  // A card that cannot tell gives the largest value of 16 or 32 bits.
+  if (started &&
+      smi.call("amdsmi_get_processor_handle_from_bdf", domain << 16 | bus << 8 | device << 3,
+               &card) &&
+      smi.call("amdsmi_get_gpu_activity", card, &percent) && percent.graphics <= 100) {
+    return percent.graphics / 100.0;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<double> gpu_utilization(const AcceleratorInfo& card) {
   if (card.backend == Backend::Cuda) return from_nvml(card.pci_address);
-  return card.backend == Backend::Rocm ? from_rocm_smi(card.pci_address) : std::nullopt;
+  if (card.backend != Backend::Rocm) return std::nullopt;
+  const std::optional<double> share = from_rocm_smi(card.pci_address);
+  return share ? share : from_amd_smi(card.pci_address);
 }
 
 }  // namespace hearth::detail
