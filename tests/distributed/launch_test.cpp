@@ -5,6 +5,7 @@
 #include <set>
 
 #include "device/affinity.hpp"
+#include "distributed/backends.hpp"
 #include "support/common.hpp"
 
 namespace hearth::testing {
@@ -16,6 +17,14 @@ std::string launch(const Variables& variables, const ProcessGroupOptions& option
   const detail::Launch found = detail::find_launch(options, variables);
   return c10::str(found.rank, '/', found.world_size, " local ", found.local_rank.value_or(-1),
                   " at ", found.address, ':', found.port, found.hosts_store ? " hosting" : "");
+}
+
+TEST(Nccl, AHeaderOlderThanLibTorchsIsRefused) {
+  EXPECT_NO_THROW(detail::check_nccl_header({2, 28}, {2, 28}));
+  EXPECT_NO_THROW(detail::check_nccl_header({3, 0}, {2, 28}));
+  EXPECT_THAT(
+      [] { detail::check_nccl_header({2, 9}, {2, 28}); },
+      ::testing::ThrowsMessage<c10::Error>(HasSubstr("2.9, but LibTorch with that of 2.28")));
 }
 
 TEST(Launch, ComesFromTheOptionsThenTorchrunThenSlurm) {
