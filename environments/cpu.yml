@@ -18,6 +18,7 @@ dependencies:
   - zlib=1.3
   - zstd=1.5
   - icu=78
+  - fast_float=8
   - safetensors=0.7
   - matplotlib-base=3.11
   - gtest=1.18

@@ -26,3 +26,4 @@ dependencies:
   - zlib
   - zstd
   - icu
+  - fast_float

@@ -10,8 +10,8 @@ from benchmarks.gpu_check import ROOT
 from benchmarks.gpu_check.report import Deadline, Failure
 
 MISSING_LIBRARIES = (
-    "This needs hwloc, fmt, spdlog, nlohmann_json, zlib, zstd, ICU, CLI11, GoogleTest and "
-    "Boost.Context. "
+    "This needs hwloc, fmt, spdlog, nlohmann_json, zlib, zstd, ICU, fast_float, CLI11, "
+    "GoogleTest and Boost.Context. "
     "docs/gpu-check.md shows how to bring them to a machine without a network."
 )
 

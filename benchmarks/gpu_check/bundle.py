@@ -24,6 +24,7 @@ LIBRARIES = {
     "cli11": ("libcli11-dev", r"libcli11-dev"),
     "zlib": ("zlib1g-dev", r"zlib1g(-dev)?"),
     "zstd": ("libzstd-dev", r"libzstd(-dev|1)"),
+    "fast_float": ("libfast-float-dev", r"libfast-float-dev"),
     "icu": ("libicu-dev", r"libicu(-dev|\d+)"),
     "googletest": ("libgmock-dev", r"libg(mock|test)-dev"),
     "boost": ("libboost-context-dev", r"libboost(-context)?[\d.]+(-dev)?"),

@@ -66,7 +66,7 @@ def run_tests(deadline: Deadline, program: Path, device: str) -> str:
             return run_test(deadline, program, names[index], Path(folder) / f"{index}.json")
 
         # A few at a time: each holds a context on the card.
-        with ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 2, 1), 4)) as pool:
+        with ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 2, 1), 8)) as pool:
             outcomes = dict(zip(names, pool.map(run, range(len(names))), strict=True))
 
     passed = [name for name in names if outcomes[name] == "passed"]

@@ -1,5 +1,6 @@
 #include "data/numbers.hpp"
 
+#include <fast_float/fast_float.h>
 #include <unicode/uchar.h>
 #include <unicode/unistr.h>
 
@@ -64,6 +65,15 @@ int strip_ornaments(std::string_view& text) {
 }
 
 }  // namespace
+
+template <>
+std::optional<double> plain_number<double>(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double value = 0;
+  const char* end = std::to_address(text.end());
+  const auto [stop, error] = fast_float::from_chars(std::to_address(text.begin()), end, value);
+  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+}
 
 std::optional<double> written_number(std::string_view text, DecimalMark mark) {
   const bool comma = mark == DecimalMark::Comma;

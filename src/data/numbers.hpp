@@ -25,6 +25,9 @@ std::optional<T> plain_number(std::string_view text) {
   return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
 }
 
+template <>
+std::optional<double> plain_number<double>(std::string_view text);
+
 /// A finite number with `mark` (Point or Comma) before its decimals. It may have thousands in
 /// groups, a currency sign, and a minus before or after it or brackets around it.
 std::optional<double> written_number(std::string_view text, DecimalMark mark);

@@ -2,10 +2,15 @@
 
 import re
 import subprocess
+import sys
+
+import pytest
 
 from benchmarks.library import BUILD_DIR, ROOT
 
-PRIVATE_HEADER = re.compile(r"(fmt|spdlog|nlohmann|CLI|boost|unicode)/|(hwloc|zlib|zstd)\b")
+PRIVATE_HEADER = re.compile(
+    r"(fmt|spdlog|nlohmann|CLI|boost|unicode|fast_float)/|(hwloc|zlib|zstd)\b"
+)
 PRIVATE_LIBRARY = re.compile(
     r"lib(fmt|spdlog|hwloc|z|zstd|icu.*|hearth|hearth_data|hearth_models)\.so"
 )
@@ -31,6 +36,8 @@ def private_headers(*folders):
 
 
 def private_libraries(library):
+    if sys.platform != "linux":
+        pytest.skip("it reads ELF files")
     dynamic = subprocess.check_output(["readelf", "-d", BUILD_DIR / "lib" / library], text=True)
     return set(PRIVATE_LIBRARY.findall("".join(re.findall(r"NEEDED.*", dynamic))))
 
@@ -53,3 +60,10 @@ def test_the_installed_targets_pass_on_only_libtorch():
     (targets,) = BUILD_DIR.glob("CMakeFiles/Export/*/hearthTargets.cmake")
     linked = ";".join(re.findall(r'INTERFACE_LINK_LIBRARIES "(.*)"', targets.read_text()))
     assert set(linked.split(";")) == {"hearth::torch", "hearth::ops", "hearth::hearth"}
+
+
+def test_every_module_is_exported_so_that_casts_work_across_libraries_on_a_mac():
+    headers = "".join(file.read_text() for file in (ROOT / "include").rglob("*.hpp"))
+    modules = re.findall(r"^(?:class|struct) (HEARTH_API )?(\w+Impl)\s+:", headers, re.MULTILINE)
+    assert len(modules) > 10
+    assert [name for exported, name in modules if not exported] == []
