@@ -84,11 +84,8 @@ struct CompiledStep::State {
     step.hardware().synchronize();
     step.hardware().clear_cache();  // A graph cannot use the blocks that the warm-up left there.
     try {
-      const auto capture = side ? detail::capture_gpu_graph : emulated_capture();
-      aside([&] {
-        replay =
-            capture([this] { outputs = step.record([this] { return compute_loss(inputs); }); });
-      });
+      const auto work = [this] { outputs = step.record([this] { return compute_loss(inputs); }); };
+      aside([&] { replay = recorder ? recorder->record(work) : emulated_capture()(work); });
       report = {true, "the whole step is replayed as one graph"};
     } catch (const std::exception& error) {
       usable = false;
@@ -128,7 +125,8 @@ struct CompiledStep::State {
   TensorFunction compute_loss;
   CompileReport report = {};
   bool usable = true;  // until a recording fails
-  std::optional<detail::SideStream> side = {};
+  std::unique_ptr<detail::GraphRecorder> recorder = {};
+  std::optional<detail::SideStream> side = {};  // The recorder's.
   int warm_steps = 0;
   size_t recorded_for = 0;
   Tensors inputs = {};      // The graph reads these,
@@ -141,7 +139,9 @@ CompiledStep::CompiledStep(TrainStep& step, TensorFunction compute_loss)
   const std::string obstacle = obstacle_for(step);
   state_->report.reason = obstacle.empty() ? "the step is warming up" : obstacle;
   const c10::Device device = step.hardware().device();
-  if (detail::has_streams(device)) state_->side.emplace(device);
+  if (!detail::has_streams(device)) return;
+  state_->recorder = std::make_unique<detail::GraphRecorder>(device);
+  state_->side.emplace(state_->recorder->stream());
 }
 
 CompiledStep::CompiledStep(CompiledStep&&) noexcept = default;

@@ -87,7 +87,7 @@ TEST(CompiledStep, SaysWhyItDoesNotApplyAndStillTrains) {
 }
 
 TEST(CompiledStep, FallsBackWhenRecordingFails) {
-  if (!test_device().is_cpu()) GTEST_SKIP() << "a failed capture leaves some drivers unusable";
+  if (!test_device().is_cpu()) GTEST_SKIP() << "a GPU does not record through the emulation";
   const Graphs graphs;
   detail::emulate_graph_capture([](const auto&) -> std::function<void()> {
     throw std::runtime_error("operation not permitted when stream is capturing");
@@ -98,6 +98,21 @@ TEST(CompiledStep, FallsBackWhenRecordingFails) {
   EXPECT_EQ(run.step.steps(), 6);
   EXPECT_THAT(compiled.report().reason,
               HasSubstr("could not be recorded: operation not permitted"));
+}
+
+TEST(CompiledStep, SurvivesAGraphThatTheDriverRefuses) {
+  if (!test_device().is_cuda()) GTEST_SKIP() << "needs a GPU";
+  SmallRun run;
+  CompiledStep refused = compile_model(run.step, [&](const Tensors&) {
+    const Tensor loss = run.loss();
+    return loss * (loss.item<float>() > 0 ? 1 : 2);  // A capture cannot wait for the device.
+  });
+  for (int i = 0; i < 6; ++i) EXPECT_TRUE(refused({}).loss.isfinite().item<bool>());
+  EXPECT_THAT(refused.report().reason, HasSubstr("could not be recorded"));
+  CompiledStep compiled = compile_model(run.step, [&](const Tensors&) { return run.loss(); });
+  for (int i = 0; i < 6; ++i) EXPECT_TRUE(compiled({}).loss.isfinite().item<bool>());
+  EXPECT_TRUE(compiled.report().applied) << compiled.report().reason;
+  EXPECT_EQ(run.step.steps(), 12);
 }
 
 TEST(CompiledModel, RunsTheTraceOnlyWhereItIsRight) {

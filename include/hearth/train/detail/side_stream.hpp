@@ -13,6 +13,7 @@ class SideStream {
  public:
   explicit SideStream(c10::Device device)
       : backend_(device.type()), stream_(backend_.getStreamFromGlobalPool(device)) {}
+  explicit SideStream(c10::Stream stream) : backend_(stream.device_type()), stream_(stream) {}
 
   /// Runs `work` on the side stream, after all that the main stream has queued. Memory that the
   /// side stream allocated and the host has since freed is thus idle before it is used again.
