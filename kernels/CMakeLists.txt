@@ -13,7 +13,12 @@ function(hearth_add_cpu_kernels isa)
   set(HEARTH_KERNEL_OBJECTS ${HEARTH_KERNEL_OBJECTS} "$<TARGET_OBJECTS:${target}>" PARENT_SCOPE)
 endfunction()
 
-hearth_add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # There GCC moves loads ahead before it assigns registers, and then spills the tiles' accumulators.
+  hearth_add_cpu_kernels(baseline -fno-schedule-insns)
+else()
+  hearth_add_cpu_kernels(baseline)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   hearth_add_cpu_kernels(avx2 -mavx2 -mfma -mf16c -mtune=generic)
   hearth_add_cpu_kernels(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mtune=generic)

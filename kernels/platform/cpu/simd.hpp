@@ -12,6 +12,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
@@ -129,6 +131,8 @@ HEARTH_INLINE Vec<float, N> load_half(const Half* from) {
 #ifdef __AVX2__
   if constexpr (N == 8) return _mm256_cvtph_ps(load_raw<__m128i>(from));
   if constexpr (N == 4) return _mm_cvtph_ps(_mm_loadu_si64(from));
+#elif defined(__aarch64__)
+  if constexpr (N == 4) return bit_cast<F>(vcvt_f32_f16(load_raw<float16x4_t>(from)));
 #endif
   const U bits = load_widened<N>(from);
   constexpr uint32_t kInfinityOrNan = 31 * kExponentOne;
@@ -151,6 +155,8 @@ HEARTH_INLINE Vec<uint16_t, N> to_half_bits(Vec<float, N> value) {
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8) return bit_cast<H>(_mm256_cvtps_ph(value, 0));
+#elif defined(__aarch64__)
+  if constexpr (N == 4) return bit_cast<H>(vcvt_f16_f32(bit_cast<float32x4_t>(value)));
 #endif
   constexpr uint32_t kOneHalf = 126 * kExponentOne;
   constexpr uint32_t kLeastNormal = kBiasDifference + kExponentOne;
