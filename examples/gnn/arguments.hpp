@@ -134,9 +134,11 @@ inline void add_options(CLI::App& app, Arguments& a) {
   app.add_option("--epochs", a.epochs, "By default, enough for some hundreds of steps")
       ->check(kPositive);
   app.add_option("--seed", a.seed, "Of the weights, the dropout and the samples");
-  app.add_flag("--residual,!--no-residual", a.residual,
-               "Pre-norm residual blocks, or plain layers. By default plain where labels are few "
-               "and neighbours share them");
+  // CLI11 2.1 gives an optional a value as soon as a flag is bound to it.
+  app.add_flag_function(
+      "--residual,!--no-residual", [&a](int64_t count) { a.residual = count > 0; },
+      "Pre-norm residual blocks, or plain layers. By default plain where labels are few "
+      "and neighbours share them");
   app.add_option("--layers", a.layers, "2 plain layers or 6 blocks by default")
       ->check(CLI::Range(1, 1000));
   app.add_option("--hidden", a.hidden, "Channels, of all heads together")->check(kPositive);

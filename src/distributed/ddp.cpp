@@ -22,7 +22,7 @@ using Tensors = std::vector<at::Tensor>;
 /// backward, whatever the loss used, and the buckets of all ranks fill.
 struct ReachAll : torch::autograd::Function<ReachAll> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList parameters) {
-    context->saved_data["count"] = std::ssize(parameters);
+    context->saved_data["count"] = static_cast<int64_t>(parameters.size());
     return at::zeros({});
   }
 

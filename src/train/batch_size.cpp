@@ -8,6 +8,10 @@
 #include "train/rehearsal.hpp"
 #include "train/state_part.hpp"
 
+#ifdef __APPLE__
+#include <mach/mach.h>
+#endif
+
 namespace hearth {
 namespace {
 
@@ -26,11 +30,25 @@ std::optional<uint64_t> proc_bytes(const char* file, const std::string& field) {
   return std::nullopt;
 }
 
+/// What the system can hand out without swapping.
+std::optional<uint64_t> available_memory() {
+#ifdef __APPLE__
+  vm_statistics64_data_t pages{};
+  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+  const auto into = reinterpret_cast<host_info64_t>(&pages);
+  if (host_statistics64(mach_host_self(), HOST_VM_INFO64, into, &count) != KERN_SUCCESS)
+    return std::nullopt;
+  return (uint64_t{pages.free_count} + pages.inactive_count) * vm_kernel_page_size;
+#else
+  return proc_bytes("/proc/meminfo", "MemAvailable:");
+#endif
+}
+
 /// The system kills a process that takes too much, so the allocator has to refuse first.
 uint64_t safe_cpu_limit(const HardwareManager& hardware) {
   hardware.clear_cache();
   const MemoryStats now = hardware.memory_stats();
-  uint64_t free = proc_bytes("/proc/meminfo", "MemAvailable:").value_or(now.limit);
+  uint64_t free = available_memory().value_or(now.limit);
   if (const auto limit = hardware.hardware().cpu.cgroup_memory_limit) {
     const uint64_t in_use = proc_bytes("/proc/self/status", "VmRSS:").value_or(0);
     free = std::min(free, *limit - std::min(*limit, in_use));

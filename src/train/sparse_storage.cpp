@@ -47,10 +47,10 @@ at::Tensor take_sparse(StoredMap& stored, const std::string& name, const NamedLa
   return at::sparse_compressed_tensor(compressed, indices, values, sizes, options);
 }
 
-at::OptionalIntArrayRef block_size(const at::Tensor& sparse, at::DimVector& storage) {
-  if (sparse.layout() != at::kSparseBsr && sparse.layout() != at::kSparseBsc) return std::nullopt;
-  storage = at::sparse_csr::getBlockSize(sparse);
-  return at::IntArrayRef(storage);
+/// Empty for a layout without blocks.
+at::DimVector block_size(const at::Tensor& sparse) {
+  if (sparse.layout() != at::kSparseBsr && sparse.layout() != at::kSparseBsc) return {};
+  return at::sparse_csr::getBlockSize(sparse);
 }
 
 }  // namespace
@@ -89,8 +89,9 @@ StoredMap join_sparse(StoredMap stored, const std::string& file) {
 }
 
 at::Tensor sparse_like(const at::Tensor& target, const at::Tensor& values) {
-  at::DimVector storage;
-  const at::OptionalIntArrayRef blocks = block_size(target, storage);
+  const at::DimVector block = block_size(target);
+  at::OptionalIntArrayRef blocks;
+  if (!block.empty()) blocks.emplace(block);
   at::Tensor like = values.detach();
   if (like.layout() == at::kStrided) {
     like = like.to_sparse(target.layout(), blocks, target.dense_dim());

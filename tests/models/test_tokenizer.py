@@ -1,5 +1,8 @@
 import json
 import random
+import re
+import unicodedata
+from pathlib import Path
 
 import pytest
 from tokenizers import (
@@ -13,6 +16,8 @@ from tokenizers import (
     processors,
     trainers,
 )
+
+from benchmarks.library import BUILD_DIR
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -48,6 +53,14 @@ FRAGMENTS = [
 ]
 
 
+def icu_knows_unicode_17():
+    folder = re.search(
+        r"^ICU_INCLUDE_DIR:\w+=(.*)", (BUILD_DIR / "CMakeCache.txt").read_text(), re.M
+    )
+    header = Path(folder[1], "unicode/uchar.h").read_text()
+    return int(re.search(r'#define U_UNICODE_VERSION "(\d+)', header)[1]) >= 17
+
+
 def random_texts(count, seed):
     rng = random.Random(seed)
 
@@ -57,7 +70,12 @@ def random_texts(count, seed):
         ranges = [(0x20, 0x7F), (0, 0x800), (0x800, 0xD800), (0xE000, 0x20000), (0x20000, 0x110000)]
         return chr(rng.randrange(*rng.choice(ranges)))
 
-    return ["".join(fragment() for _ in range(rng.randrange(40))) for _ in range(count)]
+    texts = ["".join(fragment() for _ in range(rng.randrange(40))) for _ in range(count)]
+    if icu_knows_unicode_17():
+        return texts
+    # An older ICU takes later letters and digits for unassigned, so keep to those that all know.
+    category = unicodedata.ucd_3_2_0.category
+    return ["".join(c for c in text if category(c) != "Cn") for text in texts]
 
 
 def byte_level(*steps, use_regex=False, add_prefix_space=False):

@@ -6,7 +6,7 @@
 #include <hearth/ops/gat.hpp>
 #include <hearth/ops/norm.hpp>
 
-#include <thread>
+#include <future>
 
 #include "attention/params.hpp"
 #include "emulator/device.hpp"
@@ -153,8 +153,9 @@ TEST_F(FirstUse, TwoThreadsMayStartAtOnce) {
     const PathGuard forced(Path::GpuKernel);
     for (int i = 0; i < 5; ++i) expect_all_close(run(), expected, 1e-5);
   };
-  const std::jthread other(work);
+  std::future<void> other = std::async(std::launch::async, work);
   work();
+  other.get();
 }
 
 /// A copy of the good card's tables, in which a kernel can be replaced.

@@ -52,7 +52,7 @@ TEST(Paths, OneOpIsForcedAloneAndOnlyInTheScope) {
       EXPECT_THAT(paths_of_norm_then_ffn(), Each(EndsWith("cpu")));
     }
     EXPECT_THAT(paths_of_norm_then_ffn(), Contains("gated_ffn composite"));
-    std::jthread([] { EXPECT_THAT(paths_of_norm_then_ffn(), Each(EndsWith("cpu"))); }).join();
+    std::thread([] { EXPECT_THAT(paths_of_norm_then_ffn(), Each(EndsWith("cpu"))); }).join();
   }
   EXPECT_THAT(paths_of_norm_then_ffn(), ElementsAre("fused_rms_norm cpu", "gated_ffn cpu"));
 }

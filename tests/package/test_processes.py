@@ -8,9 +8,10 @@ import sys
 
 import torch
 
-from benchmarks.library import BUILD_DIR, ROOT
+from benchmarks.library import BUILD_DIR, ROOT, hearth
 
 PACKAGE = BUILD_DIR / "python" / "hearth"
+LIBRARY = hearth._build.LIBRARY
 
 
 def run_python(code, folder):
@@ -20,8 +21,8 @@ def run_python(code, folder):
 
 
 def test_another_pytorch_is_named_before_the_library_loads(tmp_path):
-    package = shutil.copytree(PACKAGE, tmp_path / "hearth", ignore=shutil.ignore_patterns("*.so"))
-    (package / "libhearth_ops.so").write_text("This is no library.")
+    package = shutil.copytree(PACKAGE, tmp_path / "hearth", ignore=shutil.ignore_patterns(LIBRARY))
+    (package / LIBRARY).write_text("This is no library.")
     broken = run_python("import hearth", tmp_path)
     assert "ImportError: Hearth's library does not load" in broken.stderr
     record = package / "_build.py"
@@ -36,7 +37,7 @@ def test_another_pytorch_is_named_before_the_library_loads(tmp_path):
 def test_the_library_compiles_without_the_package(tmp_path):
     code = f"""
 import sys, torch
-torch.ops.load_library({str(BUILD_DIR / "lib" / "libhearth_ops.so")!r})
+torch.ops.load_library({str(BUILD_DIR / "lib" / LIBRARY)!r})
 ops = torch.ops.hearth
 
 def run(x, index, keep):

@@ -3,6 +3,7 @@ import math
 import os
 import resource
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,7 @@ def test_the_end_of_a_long_file_settles_its_start(programs, tmp_path):
     assert result["first_time"] == "2024-04-03T00:00:00Z"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's accounting of memory")
 def test_a_matrix_takes_at_most_twice_its_size(programs, tmp_path):
     rows, columns, fixed = 100, 100_000, 16 << 20
     (tmp_path / "nodes.csv").write_text(
@@ -124,6 +126,7 @@ def test_a_matrix_takes_at_most_twice_its_size(programs, tmp_path):
     assert result / 2 < peak_bytes(columns) - peak_bytes(1) <= 2 * result + fixed
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's accounting of memory")
 def test_running_out_of_memory_names_the_file(programs, tmp_path):
     (tmp_path / "e.gz").write_bytes(gzip.compress(b"0 1\n" * 1_000_000) * 100)
 

@@ -1,6 +1,7 @@
 """Both trainers follow the CPU's losses with the GPU kernels: in the emulator, and on a card."""
 
 import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ def emulate(
 
     Both runs draw from the CPU's generator, so dropout can stay on.
     """
+    if sys.platform != "linux":
+        pytest.skip("the emulated trainers need a linker with --wrap")
     arguments = [*arguments, "--device", "cpu"]
     expected = trainers.losses_of(programs.result(trainer, *arguments, "--precision", "fp32"))
     assert len(expected) == STEPS + 1

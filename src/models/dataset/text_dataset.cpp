@@ -115,7 +115,7 @@ class CorpusEncoder {
     if (documents.size() > 1 && example.prompt) {
       report.too_long.push_back(example.line);
       report.needed_context =
-          std::max(report.needed_context, std::ssize(leading_) + std::ssize(ids) - 1);
+          std::max<int64_t>(report.needed_context, std::ssize(leading_) + std::ssize(ids) - 1);
       return;
     }
     if (documents.size() > 1) ++report.split;
@@ -154,7 +154,8 @@ int64_t share_of_count(size_t count, double share) {
 Corpus hold_out_tokens(Corpus& corpus, const TextDatasetOptions& options) {
   const int64_t wanted = std::min(share_of_count(corpus.plain.size(), options.validation_share),
                                   options.max_validation_tokens);
-  const int64_t count = std::clamp(wanted, kFewestTokens, std::ssize(corpus.plain) - kFewestTokens);
+  const int64_t count =
+      std::clamp<int64_t>(wanted, kFewestTokens, std::ssize(corpus.plain) - kFewestTokens);
   Corpus held{corpus.name, {corpus.plain.end() - count, corpus.plain.end()}};
   corpus.plain.resize(corpus.plain.size() - count);
   return held;

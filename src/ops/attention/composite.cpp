@@ -52,7 +52,8 @@ class Chunks {
   [[nodiscard]] int64_t size() const { return kernels::ceil_div<int64_t>(a_.q.size(2), kBlock); }
 
   [[nodiscard]] Chunk operator[](int64_t index) const {
-    const auto [start, listed, key_count] = places_[std::min(index, std::ssize(places_) - 1)];
+    const auto [start, listed, key_count] =
+        places_[std::min<int64_t>(index, std::ssize(places_) - 1)];
     const Tensor starts = tables_.narrow(0, start, listed);
     const Tensor table = tables_.narrow(0, start + listed, batch_ * heads_ * listed);
     const int64_t count = std::min<int64_t>(kBlock, a_.q.size(2) - index * kBlock);

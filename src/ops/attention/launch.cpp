@@ -179,6 +179,8 @@ Tensor bias_gradient(Tensor blocks, const MaskPlan& plan, const Tensor& bias) {
   if (!entries_overlap) blocks = blocks.to(bias.scalar_type());  // Nothing but zeros is added.
   Tensor sums = blocks.new_zeros(
       {counts[0] * counts[1] * counts[2] * counts[3], blocks.size(1), blocks.size(2)});
+  // With 64-bit indices, index_add_ of LibTorch 2.10 would copy 16-bit sums to float32.
+  if (sums.is_cpu() && sums.element_size() == 2) index = index.to(at::kInt);
   // Each is the one that adds in a fixed order on its device.
   sums.is_cpu() ? sums.index_add_(0, index.flatten(), blocks)
                 : sums.index_put_({OptionalTensor(index.flatten())}, blocks, true);
