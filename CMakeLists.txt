@@ -31,6 +31,7 @@ if(SKBUILD)
   hearth_build_for_python()
 endif()
 include(HearthGpu)
+include(HearthOpenMP)
 
 add_subdirectory(kernels)
 add_subdirectory(src)

@@ -23,19 +23,11 @@ elseif(NOT HEARTH_TORCH_GPU MATCHES "^(${HEARTH_GPU}|NONE)$")
   message(FATAL_ERROR "HEARTH_GPU is ${HEARTH_GPU}, but this LibTorch is built for ${HEARTH_TORCH_GPU}.")
 endif()
 
-# The first list that is not empty, remembered for later runs, when CMake has filled in its own.
-function(_hearth_choose_architectures given defaults)
-  if(NOT HEARTH_GPU_ARCHITECTURES)
-    if(NOT given)
-      set(given "${defaults}")
-    endif()
-    set_property(CACHE HEARTH_GPU_ARCHITECTURES PROPERTY VALUE "${given}")
-  endif()
-endfunction()
-
+include(HearthArchitectures)
 if(HEARTH_GPU_BACKEND STREQUAL "CUDA")
-  # Later cards compile the PTX of sm_90 when they load it.
-  _hearth_choose_architectures("${_hearth_cuda_architectures}" "75-real;80-real;90")
+  find_program(CMAKE_CUDA_COMPILER nvcc REQUIRED)
+  hearth_check_cuda_version("${CMAKE_CUDA_COMPILER}" "${HEARTH_TORCH_ROOT}")
+  hearth_choose_architectures(CUDA "${_hearth_cuda_architectures}")
   set(CMAKE_CUDA_ARCHITECTURES "${HEARTH_GPU_ARCHITECTURES}")
   set(CMAKE_CUDA_FLAGS "${_hearth_cuda_flags}")
   enable_language(CUDA)
@@ -47,19 +39,25 @@ if(HEARTH_GPU_BACKEND STREQUAL "CUDA")
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # the one that LibTorch uses
   set(HEARTH_GPU_RUNTIME CUDA::cudart)
 elseif(HEARTH_GPU_BACKEND STREQUAL "HIP")
-  _hearth_choose_architectures("${_hearth_hip_architectures}" "gfx90a;gfx942;gfx1030;gfx1100;gfx1201")
+  hearth_choose_architectures(HIP "${_hearth_hip_architectures}")
   # The host takes the tile shapes from the card's name, so the code must be built for that name.
   if(HEARTH_GPU_ARCHITECTURES MATCHES "generic")
     message(FATAL_ERROR "HEARTH_GPU_ARCHITECTURES is ${HEARTH_GPU_ARCHITECTURES}; name each card, such as gfx1201, and no generic target.")
   endif()
   set(CMAKE_HIP_ARCHITECTURES "${HEARTH_GPU_ARCHITECTURES}")
+  if(HEARTH_ROCM_ROOT)
+    find_program(CMAKE_HIP_COMPILER clang++ PATHS "${HEARTH_ROCM_ROOT}" PATH_SUFFIXES llvm/bin lib/llvm/bin NO_DEFAULT_PATH)
+  endif()
   enable_language(HIP)
-  # A ROCm LibTorch brings its own copy of the runtime, and a process must not load two.
-  find_library(HEARTH_HIP_LIBRARY amdhip64 HINTS "${HEARTH_TORCH_ROOT}/lib" "${CMAKE_HIP_COMPILER_ROCM_ROOT}/lib" REQUIRED)
-  find_path(HEARTH_HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS "${CMAKE_HIP_COMPILER_ROCM_ROOT}/include" REQUIRED)
-  add_library(hearth::hip_runtime SHARED IMPORTED)
-  set_target_properties(hearth::hip_runtime PROPERTIES
-    IMPORTED_LOCATION "${HEARTH_HIP_LIBRARY}")
+  find_path(HEARTH_HIP_INCLUDE_DIR hip/hip_runtime_api.h
+            HINTS "${HEARTH_ROCM_ROOT}/include" "${CMAKE_HIP_COMPILER_ROCM_ROOT}/include" REQUIRED)
+  # A process must not load two runtimes. So with a ROCm LibTorch, Hearth gets the one that
+  # LibTorch loads, through hearth::torch.
+  add_library(hearth::hip_runtime INTERFACE IMPORTED)
+  if(HEARTH_TORCH_GPU STREQUAL "NONE")
+    find_library(HEARTH_HIP_LIBRARY amdhip64 HINTS "${CMAKE_HIP_COMPILER_ROCM_ROOT}/lib" REQUIRED)
+    target_link_libraries(hearth::hip_runtime INTERFACE "${HEARTH_HIP_LIBRARY}")
+  endif()
   set(CMAKE_HIP_RUNTIME_LIBRARY None)
   set(HEARTH_GPU_RUNTIME hearth::hip_runtime)
 endif()

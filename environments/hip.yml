@@ -5,8 +5,8 @@ channels:
 dependencies:
   - hip-runtime-amd=6.3.3
   - rocm-device-libs=6.4.3
-  - clangxx=19
-  - clang-tools=19
-  - lld=19
-  - llvm-tools=19
+  - clangxx=20
+  - clang-tools=20
+  - lld=20
+  - llvm-tools=20
   - gxx_linux-64=15

@@ -21,12 +21,7 @@ if(HEARTH_GPU_BACKEND STREQUAL "HIP")
                PROPERTY COMPILE_OPTIONS -D__HIP_PLATFORM_AMD__ "-idirafter${HEARTH_HIP_INCLUDE_DIR}")
 endif()
 
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(hearth_ops PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "OpenMP was not found, so Hearth's CPU kernels may run on one thread.")
-endif()
+target_link_libraries(hearth_ops PRIVATE hearth::openmp)
 
 if(HEARTH_OPS_ONLY)
   return()
@@ -127,17 +122,19 @@ target_include_directories(hearth SYSTEM PRIVATE "${HWLOC_INCLUDE_DIR}")
 target_link_libraries(hearth
   PUBLIC hearth_ops
   PRIVATE fmt::fmt-header-only $<LINK_ONLY:spdlog::spdlog> nlohmann_json::nlohmann_json "${HWLOC_LIBRARY}" ZLIB::ZLIB
-          ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME} $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+          ${CMAKE_DL_LIBS} ${HEARTH_GPU_RUNTIME} hearth::openmp)
 
 include(HearthDistributed)
 hearth_use_c10d_backends(hearth distributed/backends.cpp)
 
 find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
+# libc++ reads floating-point numbers with std::from_chars only from version 20 and macOS 26.
+find_path(FAST_FLOAT_INCLUDE_DIR fast_float/fast_float.h REQUIRED)
 find_package(ICU REQUIRED COMPONENTS uc i18n)
 file(GLOB data_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" data/*.cpp)
 hearth_add_library(hearth_data data ${data_sources})
-target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
+target_include_directories(hearth_data SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}" "${FAST_FLOAT_INCLUDE_DIR}")
 target_link_libraries(hearth_data PRIVATE fmt::fmt-header-only "${ZSTD_LIBRARY}" ZLIB::ZLIB ICU::uc ICU::i18n)
 
 file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" models/*.cpp)

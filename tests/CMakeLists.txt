@@ -1,8 +1,7 @@
-find_package(OpenMP COMPONENTS CXX)
 add_library(hearth_bridge MODULE parity/bridge.cpp parity/gather_floor.cpp)
 # Only the floor's own loop needs optimising, and the layers' headers are slow to optimise.
 set_source_files_properties(parity/bridge.cpp PROPERTIES COMPILE_OPTIONS -O0)
-target_link_libraries(hearth_bridge PRIVATE hearth::ops $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+target_link_libraries(hearth_bridge PRIVATE hearth::ops hearth::openmp)
 
 if(HEARTH_OPS_ONLY)
   return()
@@ -79,6 +78,7 @@ hearth_add_test_objects(hearth_other_tests
   ops/large_offsets_test.cpp
   ops/paths_test.cpp
   ops/skeleton_test.cpp
+  runtime/graph_recorder_test.cpp
   runtime/hardware_manager_test.cpp
   runtime/memory_reuse_test.cpp
   runtime/one_rank_test.cpp
@@ -100,7 +100,12 @@ hearth_add_test_objects(hearth_other_tests
   train/stopping_test.cpp
   train/train_step_test.cpp
   train/training_state_test.cpp)
+target_include_directories(hearth_other_tests SYSTEM PRIVATE "${ZSTD_INCLUDE_DIR}")
 target_link_libraries(hearth_other_tests PRIVATE nlohmann_json::nlohmann_json)
+foreach(header ATen/hip/HIPGraph ATen/hip/impl/HIPStreamMasqueradingAsCUDA c10/hip/HIPCachingAllocator)
+  file(CONFIGURE OUTPUT fake_hip/${header}.h CONTENT "#include \"runtime/fake_hip.hpp\"\n")
+endforeach()
+set_property(SOURCE runtime/graph_recorder_test.cpp PROPERTY INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}/fake_hip")
 
 hearth_add_test_objects(hearth_fuzzer_entry fuzz/fuzzer.cpp) # ./dev fuzz takes its flags.
 set_target_properties(hearth_fuzzer_entry PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -134,7 +139,7 @@ target_compile_options(hearth_tokenizer_tool PRIVATE -O0)
 target_link_libraries(hearth_tokenizer_tool PRIVATE hearth::models nlohmann_json::nlohmann_json)
 
 # The trainers again, from the same objects, with their ops on an emulated card.
-if(TARGET train_gat)
+if(TARGET train_gat AND LINUX) # Apple's linker has no --wrap.
   add_library(hearth_on_emulated_card OBJECT programs/on_emulated_card.cpp)
   target_include_directories(hearth_on_emulated_card PRIVATE . ../kernels ../src)
   target_link_libraries(hearth_on_emulated_card PUBLIC hearth_program hearth_emulator)
@@ -151,13 +156,15 @@ target_include_directories(hearth_released_snippets SYSTEM PRIVATE released/manu
 target_compile_options(hearth_released_snippets PRIVATE -O0)
 target_link_libraries(hearth_released_snippets PRIVATE hearth::hearth hearth::data)
 
-# Stand-ins for NVML and ROCm SMI. Once a test has loaded one, its soname finds it.
-foreach(name nvidia-ml.so.1 rocm_smi64.so)
-  add_library(hearth_fake_${name} MODULE device/fake_smi.cpp)
-  set_target_properties(hearth_fake_${name} PROPERTIES CXX_VISIBILITY_PRESET default SUFFIX "")
-  target_link_options(hearth_fake_${name} PRIVATE "LINKER:-soname,lib${name}")
-  add_dependencies(hearth_tests hearth_fake_${name})
-endforeach()
+# Stand-ins for NVML, ROCm SMI and AMD SMI. Once a test has loaded one, its soname finds it.
+if(LINUX)
+  foreach(name nvidia-ml.so.1 rocm_smi64.so amd_smi.so)
+    add_library(hearth_fake_${name} MODULE device/fake_smi.cpp)
+    set_target_properties(hearth_fake_${name} PROPERTIES CXX_VISIBILITY_PRESET default SUFFIX "")
+    target_link_options(hearth_fake_${name} PRIVATE "LINKER:-soname,lib${name}")
+    add_dependencies(hearth_tests hearth_fake_${name})
+  endforeach()
+endif()
 
 # The ops' suites have a test for each route, and starting LibTorch takes longer than most of those.
 # So each of these suites shares a process.
@@ -175,7 +182,7 @@ gtest_discover_tests(hearth_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 N
                      TEST_FILTER "-${grouped}.*" WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-foreach(folder consumer distributed kernels models package parity programs released)
+foreach(folder consumer distributed kernels models package parity platforms programs released)
   add_test(NAME python.${folder} COMMAND Python3::Interpreter -m pytest tests/${folder}
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(python.${folder} PROPERTIES

@@ -33,7 +33,7 @@ if [[ $build == */cuda ]]; then
       awk -v t="$target" '$1 == "Function" { name = $2 } $1 ~ /^REG:/ { print t, name, substr($2, 7) }'
   done | tr -d : >"$work/usage"
   expect sm_75 'HMMA.1688.F32 ' LDSM FFMA LDG.E.128
-  for target in sm_80 sm_90; do
+  for target in sm_80 sm_90 sm_100 sm_120; do
     expect $target 'HMMA.16816.F32 ' HMMA.16816.F32.BF16 HMMA.1688.F32.TF32 LDSM LDGSTS LDG.E.128
   done
   [[ $(cuobjdump --list-ptx "$library") == *sm_90* ]] || fail "there is no PTX"
@@ -49,10 +49,13 @@ else
       awk -v t="$target" '$1 == ".name:" { name = $2 } $1 == ".private_segment_fixed_size:" { print t, name, $2 }'
   done >"$work/usage"
   expect gfx90a v_mfma_f32_16x16x16f16 v_mfma_f32_16x16x16bf16 global_load_dwordx4
-  expect gfx942 v_mfma_f32_16x16x16_f16 v_mfma_f32_16x16x16_bf16 global_load_dwordx4
+  for target in gfx942 gfx950; do
+    expect $target v_mfma_f32_16x16x16_f16 v_mfma_f32_16x16x16_bf16 global_load_dwordx4
+  done
   expect gfx1030 v_fmac_f32 global_load_dwordx4
-  expect gfx1100 v_wmma_f32_16x16x16_f16 v_wmma_f32_16x16x16_bf16 global_load_b128
-  expect gfx1201 v_wmma_f32_16x16x16_f16 v_wmma_f32_16x16x16_bf16 global_load_b128
+  for target in gfx1100 gfx1101 gfx1151 gfx1200 gfx1201; do
+    expect $target v_wmma_f32_16x16x16_f16 v_wmma_f32_16x16x16_bf16 global_load_b128
+  done
   atomics='_atomic_'
 fi
 

@@ -150,7 +150,7 @@ class TargetLane {
     }
     HEARTH_UNROLL
     for (int bit = 1; bit < kWave; bit *= 2) {
-      if (bit >= group_width_) break;
+      if (bit >= group_width_) continue;  // With a break, Clang 20 cannot unroll the loop.
       HEARTH_UNROLL
       for (int u = 0; u < kEdgesAtOnce; ++u) {
         found.scores[u] += WaveGroup<>::from_xor(bit, found.scores[u]);
