@@ -25,6 +25,12 @@ has_card() {
 # Prints the lines of standard input as a CMake list without repeats.
 cmake_list() { sort -u | paste -sd ';' -; }
 
+# It looks where CMake does.
+has_nvcc_13() {
+  local places=${CUDA_HOME:+$CUDA_HOME/bin:}$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+  [[ $(PATH=$places nvcc --version 2>&1) == *"release 13."* ]]
+}
+
 # Sets `architectures`, or fails and says why if there is a card.
 find_nvidia_card() {
   local cards driver
@@ -41,8 +47,8 @@ find_nvidia_card() {
     goes_unused NVIDIA "CUDA 13 needs sm_$oldest_nvidia_architecture or later."
   elif ((driver < oldest_nvidia_driver)); then
     goes_unused NVIDIA "its driver is $driver, and CUDA 13 needs $oldest_nvidia_driver or later."
-  elif [[ -z $(conda_tool) && ! -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]] && ! type -P nvcc >/dev/null; then
-    goes_unused NVIDIA "there is no CUDA compiler. Install micromamba, or the CUDA 13 toolkit."
+  elif [[ -z $(conda_tool) ]] && ! has_nvcc_13; then
+    goes_unused NVIDIA "there is no compiler for CUDA 13. Install micromamba, or the CUDA 13 toolkit."
   fi
 }
 

@@ -1,9 +1,12 @@
 # shellcheck shell=bash
 # Makes, reuses and activates the environments of ./dev, which sets $root.
 #
-#   HEARTH_CACHE_DIR   where environments and caches live (default: ~/.cache/hearth)
-#   HEARTH_CONDA       micromamba, mamba or conda; "none" takes the route without them
-#   HEARTH_JOBS        parallel jobs (default: one per processor and 2 GiB of memory)
+#   HEARTH_CACHE_DIR       where environments and caches live (default: ~/.cache/hearth)
+#   HEARTH_CONDA           micromamba, mamba or conda; "none" takes the route without them
+#   HEARTH_TORCH_VERSION   takes that route, with this version of PyTorch's wheel
+#   HEARTH_JOBS            parallel jobs (default: one per processor and 2 GiB of memory)
+#
+# This file, demo.sh and ./dev must run under bash 3.2, which is macOS's.
 
 cache=${HEARTH_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/hearth}
 
@@ -15,13 +18,17 @@ fail() {
 build_jobs() {
   local jobs memory
   jobs=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
-  memory=$(awk '/MemTotal/ { print int($2 / 2097152) + 1 }' /proc/meminfo 2>/dev/null || echo "$jobs")
+  if [[ $(uname -s) == Darwin ]]; then
+    memory=$(($(sysctl -n hw.memsize) / 2147483648 + 1))
+  else
+    memory=$(awk '/MemTotal/ { print int($2 / 2097152) + 1 }' /proc/meminfo 2>/dev/null || echo "$jobs")
+  fi
   echo "${HEARTH_JOBS:-$((jobs < memory ? jobs : memory))}"
 }
 
 # Prints nothing where there is no such tool. The pinned environments are for x86-64 Linux.
 conda_tool() {
-  [[ ${HEARTH_CONDA:-} == none || $(uname -sm) != "Linux x86_64" ]] && return
+  [[ ${HEARTH_CONDA:-} == none || -n ${HEARTH_TORCH_VERSION:-} || $(uname -sm) != "Linux x86_64" ]] && return
   local tool
   for tool in ${HEARTH_CONDA:-micromamba mamba conda}; do
     type -P "$tool" && return
@@ -46,7 +53,8 @@ make_conda() {
   tool=$(conda_tool)
   # The CUDA packages install without a driver only when told which one to assume.
   if [[ $tool == *micromamba ]]; then
-    CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --quiet --prefix "$1" --file "$2"
+    CONDA_OVERRIDE_CUDA=13.0 "$tool" create --yes --quiet --prefix "$1" --file "$2" ||
+      fail "micromamba could not make $1. To see why, run: micromamba create --dry-run --name probe --file '$2'"
   else
     CONDA_OVERRIDE_CUDA=13.0 CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
       "$tool" env create --quiet --prefix "$1" --file "$2"
@@ -64,22 +72,35 @@ activate_conda() {
   set -eu
 }
 
+# install_debian_packages PACKAGE...: installs those that are missing, or says how to.
+install_debian_packages() {
+  dpkg -s "$@" &>/dev/null && return
+  [[ $EUID == 0 ]] || fail "first run: sudo apt-get install $*"
+  apt-get update -qq
+  apt-get install -qq --yes --no-install-recommends "$@"
+}
+
 install_system_packages() {
-  local packages=(g++ ccache iproute2 zstd python3-venv libhwloc-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libcli11-dev
-    libzstd-dev zlib1g-dev libicu-dev libgtest-dev libgmock-dev libboost-context-dev)
-  if ! type -P apt-get >/dev/null; then
-    echo "dev: this route needs your system's equivalents of: ${packages[*]}"
-  elif ! dpkg -s "${packages[@]}" &>/dev/null; then
-    [[ $EUID == 0 ]] || fail "first run: sudo apt-get install ${packages[*]}"
-    apt-get update -qq
-    apt-get install -qq --yes --no-install-recommends "${packages[@]}"
+  local debian=(g++ ccache iproute2 zstd python3-venv libhwloc-dev libfmt-dev libspdlog-dev nlohmann-json3-dev libcli11-dev
+    libzstd-dev zlib1g-dev libicu-dev libfast-float-dev libgtest-dev libgmock-dev libboost-context-dev shellcheck)
+  if [[ $(uname -s) == Darwin ]]; then
+    local formulae=(python ccache hwloc fmt spdlog nlohmann-json cli11 zstd icu4c fast_float googletest boost)
+    type -P brew >/dev/null || fail "install Homebrew, and then run: brew install ${formulae[*]}"
+    brew list --versions "${formulae[@]}" &>/dev/null || fail "first run: brew install ${formulae[*]}"
+  elif type -P apt-get >/dev/null; then
+    install_debian_packages "${debian[@]}"
+  else
+    echo "dev: this route needs your system's equivalents of: ${debian[*]}"
   fi
 }
 
 make_venv() {
   install_system_packages
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    fail "$(type -P python3) is older than Python 3.10; put a later python3 before it on the PATH"
   python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --requirement "$2"
+  sed "${HEARTH_TORCH_VERSION:+s/^torch==.*/torch==$HEARTH_TORCH_VERSION/}" "$2" >"$1/requirements.txt"
+  "$1/bin/pip" install --quiet --requirement "$1/requirements.txt"
 }
 
 use_environment() {
@@ -88,8 +109,12 @@ use_environment() {
     activate_conda
   else
     [[ $1 == cpu ]] || fail "this needs micromamba, mamba or conda; docs/building.md has plain CMake"
-    ensure venv "$root/environments/requirements.txt" make_venv
+    ensure "venv${HEARTH_TORCH_VERSION:+-$HEARTH_TORCH_VERSION}" "$root/environments/requirements.txt" make_venv
     export VIRTUAL_ENV=$prefix PATH=$prefix/bin:$PATH
+    if [[ $(uname -s) == Darwin ]]; then # Homebrew keeps ICU out of its main prefix.
+      CMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH:+$CMAKE_PREFIX_PATH:}$(brew --prefix icu4c):$(brew --prefix)
+      export CMAKE_PREFIX_PATH
+    fi
   fi
   export HEARTH_CACHE_DIR=$cache
   if type -P ccache >/dev/null; then
@@ -99,21 +124,31 @@ use_environment() {
   fi
 }
 
-# conda-forge has AMD's compiler and runtime but not the HIP headers, so those come from Debian 13,
-# through a private copy of this machine's own apt source. The system is left as it is.
+# use_private_apt FOLDER SUITE [OPTION...]: lets `private_apt` fetch from that release of Debian,
+# through this machine's own mirror and with all its state in FOLDER. The system is left as it is.
+use_private_apt() {
+  local folder=$1 suite=$2 mirror
+  shift 2
+  type -P apt-get >/dev/null || fail "this takes packages from Debian, and needs apt-get"
+  mirror=$(apt-get update --print-uris | sed -n "s|^'\(.*/debian\)/dists/.*|\1|p" | sed -n 1p)
+  [[ -n $mirror ]] || fail "this takes packages from Debian, and this machine has no Debian apt source"
+  mkdir -p "$folder"/{sources,lists/partial,cache/archives/partial}
+  printf "%s [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main\n" deb deb-src >"$folder/sources.list"
+  apt_options=(-qq -o "Dir::Etc::SourceList=$folder/sources.list" -o "Dir::Etc::SourceParts=$folder/sources"
+    -o "Dir::State::Lists=$folder/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$folder/cache"
+    -o Debug::NoLocking=true -o APT::Sandbox::User=root "$@")
+  private_apt update
+}
+
+private_apt() { apt-get "${apt_options[@]}" "$@"; }
+
+# conda-forge has AMD's compiler and runtime but not the HIP headers, so those come from Debian 13.
 make_hip() {
   make_conda "$1" "$2"
-  local apt=$1/apt mirror options
-  type -P apt-get >/dev/null || fail "the HIP headers come from Debian; with ROCm installed, use plain CMake"
-  mirror=$(apt-get update --print-uris | sed -n "s|^'\(.*/debian\)/dists/.*|\1|p" | sed -n 1p)
-  [[ -n $mirror ]] || fail "this machine has no Debian apt source; with ROCm installed, use plain CMake"
-  mkdir -p "$apt"/{sources,lists/partial,cache/archives/partial}
-  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$apt/sources.list"
-  options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o "Dir::Etc::SourceParts=$apt/sources"
-    -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o APT::Sandbox::User=root)
-  (cd "$apt" && apt-get "${options[@]}" update && apt-get "${options[@]}" download libamdhip64-dev)
-  dpkg -x "$apt"/libamdhip64-dev*.deb "$1/hip-headers"
-  rm -r "$apt"
+  use_private_apt "$1/apt" trixie
+  (cd "$1/apt" && private_apt download libamdhip64-dev)
+  dpkg -x "$1"/apt/libamdhip64-dev*.deb "$1/hip-headers"
+  rm -r "$1/apt"
 }
 
 # There is no ROCm LibTorch to install, so this builds the HIP kernels against the CPU one.

@@ -41,14 +41,18 @@ fetch() {
 # The Python package installs from a git URL, an sdist and a wheel, and works outside the checkout.
 python_package() { "$root/dev" exec "$root/tools/check_python_package.sh" "$work/python"; }
 
-# The route without conda, on PyTorch's own wheel, from a fresh clone with no data beside it.
+# wheel [VERSION]: the route without conda, on PyTorch's own wheel, from a fresh clone with no data
+# beside it.
 wheel() {
-  git clone --quiet "$root" "$work/fresh clone"
-  HEARTH_CONDA=none "$work/fresh clone/dev" demo
-  HEARTH_CONDA=none "$work/fresh clone/dev" test
+  local clone="$work/fresh clone${1:+ $1}"
+  git clone --quiet "$root" "$clone"
+  HEARTH_CONDA=none HEARTH_TORCH_VERSION=${1:-} "$clone/dev" demo
+  HEARTH_CONDA=none HEARTH_TORCH_VERSION=${1:-} "$clone/dev" test
 }
 
-(($#)) || set -- headers examples gpu fuzz fetch python wheel
+stages="headers examples gpu fuzz fetch python wheel wheel-2.11 arm macos rocm"
+# shellcheck disable=SC2086 # They are words.
+(($#)) || set -- $stages
 for stage; do
   case $stage in
     headers) headers ;;
@@ -58,8 +62,10 @@ for stage; do
     fetch) fetch ;;
     python) python_package ;;
     wheel) wheel ;;
+    wheel-2.11) wheel 2.11.0 ;;
+    arm | macos | rocm) "$root/tools/cross/$stage.sh" ;;
     *)
-      echo "release-check: unknown stage '$stage'; expected headers, examples, gpu, fuzz, fetch, python or wheel" >&2
+      echo "release-check: unknown stage '$stage'; expected one of: $stages" >&2
       exit 2
       ;;
   esac

@@ -1,0 +1,1 @@
+"""Checks of the platforms that this machine cannot run."""
