@@ -1,5 +1,5 @@
-// All of hearth::hearth. The file readers are in <hearth/data/>, with the target hearth::data, and
-// the language models in <hearth/models.hpp>, with the target hearth::models.
+// All of hearth::hearth. The file readers are in `hearth/data/`, with the target hearth::data, and
+// the language models in `hearth/models.hpp`, with the target hearth::models.
 #pragma once
 
 #include <hearth/bench/memory_profiler.hpp>

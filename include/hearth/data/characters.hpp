@@ -13,7 +13,7 @@ namespace hearth::data {
 /// A text as a sequence of character ids, for character-level models.
 struct Characters {
   std::vector<std::string> alphabet;  ///< Each id's character, in the order of first appearance.
-  at::Tensor ids;                     ///< [N]: the smallest of uint8, int16 and int32 that fits.
+  at::Tensor ids;  ///< The text: [N], in the smallest of uint8, int16 and int32 that fits.
 };
 
 /// Reads a text file, which may be compressed. With an `encoding`, or in any form of Unicode, the
@@ -21,7 +21,7 @@ struct Characters {
 HEARTH_API Characters read_characters(const std::filesystem::path& file,
                                       const std::string& encoding = {});
 
-/// The same for a text in memory.
+/// Does the same for a text in memory.
 HEARTH_API Characters to_characters(std::string_view text);
 
 }  // namespace hearth::data

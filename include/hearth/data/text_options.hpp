@@ -6,18 +6,20 @@
 
 namespace hearth::data {
 
+/// The character that stands before a number's decimals.
 enum class DecimalMark : std::uint8_t {
-  Auto,  ///< From the file's own numbers. A number that nothing settles is an error.
-  Point,
-  Comma,
+  Auto,   ///< The file's own numbers decide. A number that nothing settles is an error.
+  Point,  ///< One and a half is written 1.5.
+  Comma,  ///< One and a half is written 1,5.
 };
 
-/// Of dates such as 03/04/24. A year of four digits in front, or a month's name, needs none.
+/// How to read a date such as 03/04/24. A year of four digits in front, or a month's name, needs
+/// none.
 enum class DateOrder : std::uint8_t {
-  Auto,  ///< As the file's own dates show. Where they leave it open, that is an error.
-  DayFirst,
-  MonthFirst,
-  YearFirst,
+  Auto,        ///< The file's own dates decide. Where they leave it open, that is an error.
+  DayFirst,    ///< 03/04/24 is 3 April 2024.
+  MonthFirst,  ///< 03/04/24 is 4 March 2024.
+  YearFirst,   ///< 03/04/24 is 24 April 2003.
 };
 
 /// Says which column plays a role, as in {{"close", "Schluss"}, {"volume", "6"}}. A number is the

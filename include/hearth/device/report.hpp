@@ -6,10 +6,10 @@
 
 namespace hearth {
 
-/// The machine, the settings and their reasons, for people to read.
+/// Describes the machine, the settings and their reasons, for people to read.
 HEARTH_API std::string hardware_report(const HardwareInfo& hardware, const Settings& settings);
 
-/// The same as one line of JSON, as `hearth info --json` prints it.
+/// Returns what `hardware_report` says as one line of JSON, as `hearth info --json` prints it.
 HEARTH_API std::string hardware_report_json(const HardwareInfo& hardware, const Settings& settings);
 
 /// Logs this machine and the default settings for it. Changes nothing.

@@ -70,8 +70,8 @@ at::Tensor run_on_devices(Impl& module, const at::Tensor& input,
 
 }  // namespace detail
 
-/// `module(input)` with the batch split over all of this process's discrete GPUs. The result is on
-/// the manager's device. With fewer than two GPUs it is a plain call.
+/// Returns `module(input)` with the batch split over all of this process's discrete GPUs. The
+/// result is on the manager's device. With fewer than two GPUs it is a plain call.
 ///
 /// The module is `Cloneable`, and is copied to each other GPU on every call, so its buffers see
 /// only the first part of the batch. A split batch runs without autocast. `DistributedDataParallel`

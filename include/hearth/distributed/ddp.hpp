@@ -8,6 +8,7 @@ class Optimizer;
 
 namespace hearth {
 
+/// Says how `DistributedDataParallel` sends the gradients.
 struct DistributedDataParallelOptions {
   /// Gradients travel in buckets of about this size, each as soon as backward has filled it.
   int64_t bucket_bytes = int64_t{25} << 20;
@@ -35,6 +36,7 @@ class HEARTH_API DistributedDataParallel final : public Replicas {
   DistributedDataParallel(const DistributedDataParallel&) = delete;
   DistributedDataParallel& operator=(const DistributedDataParallel&) = delete;
 
+  /// Returns this rank's module, which is the one that the constructor was given.
   [[nodiscard]] torch::nn::Module& module() const override { return module_; }
 
   /// For a loop without `TrainStep`: `loss.backward()`, and the mean over the ranks of all that has

@@ -35,10 +35,13 @@ namespace hearth::models {
 /// A target that adds nothing to the loss, and costs nothing in the output head.
 inline constexpr int64_t kIgnoredTarget = -100;
 
+/// The options of `CausalLMImpl::loss`.
 struct LossOptions {
+  /// With `None`, the result is [B, L]. Otherwise it is one number.
   LossReduction reduction = LossReduction::Mean;
   /// For packed sequences: integers, [B, L]. A token sees only those with the same id.
   at::Tensor documents = {};
+  /// This share of each target, from 0 to 1, is spread evenly over the vocabulary.
   double label_smoothing = 0;
 };
 
@@ -48,29 +51,32 @@ struct LossOptions {
 /// the other weights in half precision. Token ids are int64, on the model's device.
 class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
  public:
-  /// With random weights, drawn as `transformers` draws them.
+  /// Makes a model with random weights, drawn as `transformers` draws them. Throws if a size is out
+  /// of range.
   explicit CausalLMImpl(CausalLMConfig config);
 
-  /// The logits [B, L, vocabulary] of the token after each of `ids` [B, L]. `documents` is as in
-  /// `LossOptions`.
+  /// Returns the logits [B, L, vocabulary] of the token after each of `ids` [B, L]. `documents` is
+  /// as in `LossOptions`.
   at::Tensor forward(const at::Tensor& ids, const at::Tensor& documents = {});
 
-  /// What the output head takes: [B, L, embed_dim], after the last norm.
+  /// Returns what the output head takes: [B, L, embed_dim], after the last norm.
   at::Tensor hidden_states(const at::Tensor& ids, const at::Tensor& documents = {});
 
-  /// The cross entropy, without ever holding all logits. `targets[b][i]` is the token that should
-  /// follow `ids[b][i]`, or `kIgnoredTarget`. Unlike `labels` in `transformers`, it is not shifted.
+  /// Returns the cross entropy, without ever holding all logits. `targets[b][i]` is the token that
+  /// should follow `ids[b][i]`, or `kIgnoredTarget`. Unlike `labels` in `transformers`, it is not
+  /// shifted.
   at::Tensor loss(const at::Tensor& ids, const at::Tensor& targets,
                   const LossOptions& options = {});
 
-  /// One cache for each layer, with room for `capacity` tokens at first.
+  /// Returns one cache for each layer, with room for `capacity` tokens at first.
   [[nodiscard]] std::vector<nn::KVCache> make_cache(int64_t capacity = 0) const;
 
   /// Adds `ids` [B, L] to the cache, and returns the logits [B, vocabulary] of the token after the
   /// last of them. It records no gradients.
   at::Tensor forward_cached(const at::Tensor& ids, std::vector<nn::KVCache>& cache);
 
-  /// Gradient checkpointing of each block. `HardwareConfig::gradient_checkpointing` sets it too.
+  /// Turns gradient checkpointing of each block on or off. `HardwareConfig::gradient_checkpointing`
+  /// sets it too.
   void set_checkpointing(bool on);
 
   /// Backward computes each FFN's pre-activations again, which are about half of all that forward
@@ -87,23 +93,27 @@ class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
   /// Sets the tokens that end a text, for `generate` and for the folders that are saved.
   void set_eos_ids(std::vector<int64_t> ids);
 
-  /// The parameters that are not frozen, for an optimizer.
+  /// Returns the parameters that are not frozen, for an optimizer.
   [[nodiscard]] std::vector<at::Tensor> trainable_parameters() const;
 
+  /// Returns the config, in which `key_heads` and `head_size` always have values.
   [[nodiscard]] const CausalLMConfig& config() const { return config_; }
-  /// No value without adapters.
+  /// Returns the config of the adapters, or no value if the model has none.
   [[nodiscard]] const std::optional<nn::LoRAConfig>& lora() const { return lora_; }
 
+  /// Registers new parameters, and draws no values for them. The constructor and `clone` call it.
   void reset() override;
-  /// Frozen weights stay frozen in the copy.
+  /// Returns a deep copy. Frozen weights stay frozen in the copy.
   std::shared_ptr<torch::nn::Module> clone(
       const std::optional<c10::Device>& device = std::nullopt) const override;
+  /// Writes the model's name and vocabulary size, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override;
 
-  at::Tensor embedding;  ///< [vocabulary, embed_dim]
-  std::vector<nn::TransformerBlock> blocks;
-  at::Tensor norm_weight;
-  at::Tensor head;  ///< [vocabulary, embed_dim]. With `tied_head` it is `embedding`.
+  at::Tensor embedding;  ///< It has a row for each token: [vocabulary, embed_dim].
+  std::vector<nn::TransformerBlock> blocks;  ///< The layers, in the order in which they run.
+  at::Tensor norm_weight;  ///< The weight of the norm after the last block: [embed_dim].
+  /// It makes the logits: [vocabulary, embed_dim]. With `tied_head` it is `embedding`.
+  at::Tensor head;
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())})
@@ -121,6 +131,7 @@ class HEARTH_API CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
   std::optional<nn::LoRAConfig> lora_;
 };
 
+/// Holds a shared `CausalLMImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(CausalLM);
 
 }  // namespace hearth::models

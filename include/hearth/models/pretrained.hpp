@@ -5,14 +5,18 @@
 
 namespace hearth::models {
 
+/// Says where `load_pretrained` puts the weights, and in which type.
 struct LoadPretrainedOptions {
-  /// Of the weights. No value keeps the stored type, which suits frozen weights under LoRA.
+  /// The type of the weights. No value keeps the stored type, which suits frozen weights under
+  /// LoRA.
   std::optional<at::ScalarType> dtype = at::kFloat;
+  /// The weights are made on this device, and read straight into it.
   c10::Device device = at::kCPU;
 };
 
+/// Says how `save_pretrained` stores the weights.
 struct SavePretrainedOptions {
-  at::ScalarType dtype = at::kFloat;
+  at::ScalarType dtype = at::kFloat;  ///< The type in the files, whatever type the model has.
   /// Larger models are written as shards with an index.
   int64_t max_shard_bytes = 5'000'000'000;
 };
@@ -37,8 +41,9 @@ HEARTH_API void save_pretrained(const CausalLM& model, const std::filesystem::pa
 /// LoRA does not compute is refused by name. After a refusal the model is as it was.
 HEARTH_API void load_lora(CausalLM& model, const std::filesystem::path& folder);
 
-/// The folder of the model that the adapter in `folder` belongs to: that folder if it holds a
-/// model, or else the one that the adapter names. No value if that is not a folder on this machine.
+/// Returns the folder of the model that the adapter in `folder` belongs to: that folder if it holds
+/// a model, or else the one that the adapter names. No value if that is not a folder on this
+/// machine.
 HEARTH_API std::optional<std::filesystem::path> find_adapter_base(
     const std::filesystem::path& folder);
 
@@ -47,9 +52,11 @@ HEARTH_API std::optional<std::filesystem::path> find_adapter_base(
 /// changed since, they name no base, and there is a warning.
 HEARTH_API void save_lora(const CausalLM& model, const std::filesystem::path& folder);
 
-/// These throw what saving would throw about the folder, so that a run can fail before it trains.
+/// Throws what `save_pretrained` would throw about the folder, so that a run can fail before it
+/// trains.
 HEARTH_API void check_can_save_pretrained(const CausalLM& model,
                                           const std::filesystem::path& folder);
+/// Throws what `save_lora` would throw about the folder, so that a run can fail before it trains.
 HEARTH_API void check_can_save_lora(const CausalLM& model, const std::filesystem::path& folder);
 
 }  // namespace hearth::models

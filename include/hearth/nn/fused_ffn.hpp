@@ -12,24 +12,31 @@
 
 namespace hearth::nn {
 
+/// The options of `FusedFFN`.
 struct FusedFFNOptions {
+  /// Takes the two widths that have no default.
   FusedFFNOptions(int64_t embed_dim, int64_t hidden_dim)
       : embed_dim_(embed_dim), hidden_dim_(hidden_dim) {}
 
+  /// The width of each token in the input and in the result.
   TORCH_ARG(int64_t, embed_dim);
+  /// The width of the feed-forward network's gate, and of its up projection.
   TORCH_ARG(int64_t, hidden_dim);
+  /// The function that the feed-forward network applies to its gate.
   TORCH_ARG(Activation, activation) = Activation::SiLU;
-  /// An RMSNorm of the input.
+  /// Whether the input first goes through an RMSNorm with a learned weight.
   TORCH_ARG(bool, norm) = true;
+  /// The norm adds this to the mean square.
   TORCH_ARG(double, eps) = 1e-6;
   /// Adds the input to the output.
   TORCH_ARG(bool, residual) = true;
-  /// Of all three projections.
+  /// Whether the gate, up and down projections have biases.
   TORCH_ARG(bool, bias) = false;
   /// Saves only the input for backward, as checkpointing does too.
   TORCH_ARG(bool, recompute) = false;
   /// Takes [N, embed_dim, ...], such as images, and not [..., embed_dim].
   TORCH_ARG(bool, channels_first) = false;
+  /// How a GPU makes the gate and up products. It applies only where `gated_ffn` runs.
   TORCH_ARG(FFNGemm, gemm) = FFNGemm::Auto;
   /// Without it the projections hold arbitrary values, which saves time if you load them next.
   TORCH_ARG(bool, initialize) = true;
@@ -39,9 +46,11 @@ struct FusedFFNOptions {
 /// weights beside float32 input, it is made of `mixed_linear` and `gated_activation`.
 class HEARTH_API FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, public Checkpointable {
  public:
+  /// Makes a layer with the default options.
   FusedFFNImpl(int64_t embed_dim, int64_t hidden_dim)
       : FusedFFNImpl(FusedFFNOptions(embed_dim, hidden_dim)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit FusedFFNImpl(const FusedFFNOptions& layer_options) : options(layer_options) {
     FusedFFNImpl::reset();
   }
@@ -97,6 +106,7 @@ class HEARTH_API FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, publi
     lora_config_.reset();
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     const int64_t width = options.embed_dim();
     const int64_t hidden = options.hidden_dim();
@@ -111,16 +121,19 @@ class HEARTH_API FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, publi
     attach_adapters();
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::FusedFFN(" << options.embed_dim() << ", " << options.hidden_dim() << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   FusedFFNOptions options;
-  at::Tensor norm_weight;
-  torch::nn::Linear gate_up{nullptr};  ///< The gate's rows come first.
-  torch::nn::Linear down{nullptr};
-  LoRA gate_up_lora{nullptr};  ///< Like the next, empty unless `add_lora` targets it.
-  LoRA down_lora{nullptr};
+  at::Tensor norm_weight;  ///< The norm's weight: [embed_dim]. It is undefined without `norm`.
+  torch::nn::Linear gate_up{nullptr};  ///< It holds the gate's rows, and then the up projection's.
+  torch::nn::Linear down{nullptr};     ///< It projects from `hidden_dim` back to `embed_dim`.
+  /// The adapters of `gate_up`. It is empty unless `add_lora` targets that.
+  LoRA gate_up_lora{nullptr};
+  LoRA down_lora{nullptr};  ///< The adapter of `down`. It is empty unless `add_lora` targets that.
 
  private:
   void attach_adapters() {
@@ -162,6 +175,7 @@ class HEARTH_API FusedFFNImpl : public torch::nn::Cloneable<FusedFFNImpl>, publi
   std::optional<LoRAConfig> lora_config_;
 };
 
+/// Holds a shared `FusedFFNImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(FusedFFN);
 
 }  // namespace hearth::nn

@@ -15,9 +15,11 @@ namespace hearth::nn {
 /// names and shapes of PyG's GATConv.
 class HEARTH_API GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public Checkpointable {
  public:
+  /// Makes a layer with the default options.
   GATConvImpl(int64_t in_channels, int64_t out_channels)
       : GATConvImpl(GATConvOptions(in_channels, out_channels)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit GATConvImpl(GATConvOptions layer_options) : options(std::move(layer_options)) {
     GATConvImpl::reset();
   }
@@ -32,19 +34,21 @@ class HEARTH_API GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public 
     return run(x, edges, edge_attr, edge_weight, /*with_attention=*/false).out;
   }
 
-  /// As `forward`, for edges that have weights and no features.
+  /// Works like `forward`, for edges that have weights and no features.
   at::Tensor forward_weighted(const NodeFeatures& x, const Edges& edges,
                               const at::Tensor& edge_weight) {
     return forward(x, edges, /*edge_attr=*/{}, edge_weight);
   }
 
-  /// As `forward`, with the attention weights, after dropout, and the edges that they belong to.
+  /// Works like `forward`, with the attention weights, after dropout, and the edges that they
+  /// belong to.
   GATOutput forward_with_attention(const NodeFeatures& x, const Edges& edges,
                                    const at::Tensor& edge_attr = {},
                                    const at::Tensor& edge_weight = {}) {
     return run(x, edges, edge_attr, edge_weight, /*with_attention=*/true);
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     hearth::detail::check_attention_options(kName, options);
     const int64_t width = options.heads() * options.out_channels();
@@ -72,7 +76,7 @@ class HEARTH_API GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public 
     reset_parameters();
   }
 
-  /// Glorot-uniform weights and a zero bias.
+  /// Draws Glorot-uniform weights, and sets the bias to zero.
   void reset_parameters() {
     const at::NoGradGuard no_grad;
     for (const at::Tensor& parameter : parameters()) {
@@ -84,21 +88,28 @@ class HEARTH_API GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public 
     }
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::GATConv(" << options.in_channels() << ", " << options.out_channels()
            << ", heads=" << options.heads() << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   GATConvOptions options;
+  /// It projects both sources and targets, and is empty with `in_channels_dst`.
   torch::nn::Linear lin{nullptr};
+  /// It projects the sources, and is empty without `in_channels_dst`.
   torch::nn::Linear lin_src{nullptr};
+  /// It projects the targets, and is empty without `in_channels_dst`.
   torch::nn::Linear lin_dst{nullptr};
+  /// It projects the edges' features, and is empty without `edge_dim`.
   torch::nn::Linear lin_edge{nullptr};
+  /// It projects the targets' input for `residual`, and is empty without that option.
   torch::nn::Linear res{nullptr};
-  at::Tensor att_src;
-  at::Tensor att_dst;
-  at::Tensor att_edge;
-  at::Tensor bias;
+  at::Tensor att_src;   ///< It turns a projected source into a score: [1, heads, out_channels].
+  at::Tensor att_dst;   ///< It does the same for a projected target.
+  at::Tensor att_edge;  ///< It does the same for an edge, and is undefined without `edge_dim`.
+  at::Tensor bias;      ///< It is added to the result, and is undefined without the option `bias`.
 
  private:
   static constexpr const char* kName = "GATConv";
@@ -159,6 +170,7 @@ class HEARTH_API GATConvImpl : public torch::nn::Cloneable<GATConvImpl>, public 
   hearth::detail::GraphCache graphs_;
 };
 
+/// Holds a shared `GATConvImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(GATConv);
 
 }  // namespace hearth::nn

@@ -14,9 +14,11 @@ namespace hearth::nn {
 /// and shapes of PyG's GATv2Conv.
 class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, public Checkpointable {
  public:
+  /// Makes a layer with the default options.
   GATv2ConvImpl(int64_t in_channels, int64_t out_channels)
       : GATv2ConvImpl(GATv2ConvOptions(in_channels, out_channels)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit GATv2ConvImpl(GATv2ConvOptions layer_options) : options(std::move(layer_options)) {
     GATv2ConvImpl::reset();
   }
@@ -27,12 +29,14 @@ class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, pub
     return run(x, edges, edge_attr, /*with_attention=*/false).out;
   }
 
-  /// As `forward`, with the attention weights, after dropout, and the edges that they belong to.
+  /// Works like `forward`, with the attention weights, after dropout, and the edges that they
+  /// belong to.
   GATOutput forward_with_attention(const NodeFeatures& x, const Edges& edges,
                                    const at::Tensor& edge_attr = {}) {
     return run(x, edges, edge_attr, /*with_attention=*/true);
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     using hearth::detail::make_linear;
     hearth::detail::check_attention_options(kName, options);
@@ -56,7 +60,7 @@ class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, pub
     reset_parameters();
   }
 
-  /// Glorot-uniform weights, the projections' usual biases, and a zero `bias`.
+  /// Draws Glorot-uniform weights and the projections' usual biases, and sets `bias` to zero.
   void reset_parameters() {
     const at::NoGradGuard no_grad;
     lin_l->reset_parameters();
@@ -67,18 +71,23 @@ class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, pub
     if (bias.defined()) bias.zero_();
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::GATv2Conv(" << options.in_channels() << ", " << options.out_channels()
            << ", heads=" << options.heads() << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   GATv2ConvOptions options;
-  torch::nn::Linear lin_l{nullptr};  ///< For the sources.
-  torch::nn::Linear lin_r{nullptr};  ///< For the targets.
+  torch::nn::Linear lin_l{nullptr};  ///< It projects the sources.
+  /// It projects the targets. With `share_weights` it is `lin_l`.
+  torch::nn::Linear lin_r{nullptr};
+  /// It projects the edges' features, and is empty without `edge_dim`.
   torch::nn::Linear lin_edge{nullptr};
+  /// It projects the targets' input for `residual`, and is empty without that option.
   torch::nn::Linear res{nullptr};
-  at::Tensor att;
-  at::Tensor bias;
+  at::Tensor att;   ///< It turns the leaky ReLU's result into a score: [1, heads, out_channels].
+  at::Tensor bias;  ///< It is added to the result, and is undefined without the option `bias`.
 
  private:
   static constexpr const char* kName = "GATv2Conv";
@@ -126,6 +135,7 @@ class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, pub
   hearth::detail::GraphCache graphs_;
 };
 
+/// Holds a shared `GATv2ConvImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(GATv2Conv);
 
 }  // namespace hearth::nn

@@ -9,12 +9,15 @@
 
 namespace hearth::nn {
 
-/// The names and defaults are those of PyG's GCNConv.
+/// The options of `GCNConv`. The names and defaults are those of PyG's GCNConv.
 struct GCNConvOptions {
+  /// Takes the two widths that have no default.
   GCNConvOptions(int64_t in_channels, int64_t out_channels)
       : in_channels_(in_channels), out_channels_(out_channels) {}
 
+  /// The width of each node's features.
   TORCH_ARG(int64_t, in_channels);
+  /// The width of each row of the result.
   TORCH_ARG(int64_t, out_channels);
   /// Added loops weigh 2. As in PyG 2.7 that needs `edge_weight`, which may be all ones.
   TORCH_ARG(bool, improved) = false;
@@ -24,6 +27,7 @@ struct GCNConvOptions {
   TORCH_ARG(std::optional<bool>, add_self_loops) = std::nullopt;
   /// Divides each edge by the square roots of its ends' degrees.
   TORCH_ARG(bool, normalize) = true;
+  /// Whether a learned bias is added after the aggregation.
   TORCH_ARG(bool, bias) = true;
 };
 
@@ -31,9 +35,11 @@ struct GCNConvOptions {
 /// and shapes of PyG's GCNConv. `gcn_aggregate` says what it computes on a sampled block.
 class HEARTH_API GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public Checkpointable {
  public:
+  /// Makes a layer with the default options.
   GCNConvImpl(int64_t in_channels, int64_t out_channels)
       : GCNConvImpl(GCNConvOptions(in_channels, out_channels)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit GCNConvImpl(GCNConvOptions layer_options) : options(layer_options) {
     GCNConvImpl::reset();
   }
@@ -44,6 +50,7 @@ class HEARTH_API GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public 
     return checkpointed(&GCNConvImpl::run, x, graphs_.resolve(kName, edges, x), edge_weight);
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     hearth::detail::check_positive(kName, "in_channels", options.in_channels());
     hearth::detail::check_positive(kName, "out_channels", options.out_channels());
@@ -55,21 +62,23 @@ class HEARTH_API GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public 
     reset_parameters();
   }
 
-  /// A Glorot-uniform weight and a zero bias.
+  /// Draws a Glorot-uniform weight, and sets the bias to zero.
   void reset_parameters() {
     const at::NoGradGuard no_grad;
     hearth::detail::glorot_uniform(lin->weight);
     if (bias.defined()) bias.zero_();
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::GCNConv(" << options.in_channels() << ", " << options.out_channels()
            << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   GCNConvOptions options;
-  torch::nn::Linear lin{nullptr};
-  at::Tensor bias;
+  torch::nn::Linear lin{nullptr};  ///< It projects the features, and has no bias of its own.
+  at::Tensor bias;  ///< It is added to the result, and is undefined without the option `bias`.
 
  private:
   static constexpr const char* kName = "GCNConv";
@@ -106,6 +115,7 @@ class HEARTH_API GCNConvImpl : public torch::nn::Cloneable<GCNConvImpl>, public 
   hearth::detail::GraphCache graphs_;
 };
 
+/// Holds a shared `GCNConvImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(GCNConv);
 
 }  // namespace hearth::nn

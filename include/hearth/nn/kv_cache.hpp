@@ -14,6 +14,7 @@ namespace hearth::nn {
 /// The first call gives it its batch size, type and device. It keeps no gradients.
 class KVCache {
  public:
+  /// Makes a cache without a window, whose room grows as tokens are added.
   KVCache() = default;
 
   /// The first call makes room for `capacity` tokens, and the room doubles when it runs out. With
@@ -27,12 +28,17 @@ class KVCache {
   // A copy would write into the same memory.
   KVCache(const KVCache&) = delete;
   KVCache& operator=(const KVCache&) = delete;
+  /// Takes over the other cache's tokens and memory.
   KVCache(KVCache&&) = default;
+  /// Drops this cache's tokens, and takes over the other's.
   KVCache& operator=(KVCache&&) = default;
 
-  /// The tokens so far, dropped ones included. This is the position of the next one.
+  /// Returns the number of tokens so far, dropped ones included. This is the position of the
+  /// next one.
   [[nodiscard]] int64_t length() const { return length_; }
+  /// Returns how many tokens the room holds before it has to grow or drop some.
   [[nodiscard]] int64_t capacity() const { return capacity_; }
+  /// Returns how many tokens a query sees, itself included, or no value if it sees all before it.
   [[nodiscard]] std::optional<int64_t> window() const { return window_; }
 
   /// Forgets the tokens and keeps the room.

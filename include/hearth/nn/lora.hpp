@@ -14,19 +14,19 @@ namespace hearth::nn {
 /// Consecutive rows of a weight that make one projection, such as "k_proj" in packed queries, keys
 /// and values.
 struct LoRASlice {
-  std::string name = {};
-  int64_t rows = 0;
+  std::string name = {};  ///< It gets an adapter if `LoRAConfig::targets` holds this name.
+  int64_t rows = 0;       ///< The number of its rows, which are the projection's output channels.
 };
 
 /// The low-rank adapters of one weight, which it does not own.
 class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
  public:
-  /// Its parameters are called `name_a` and `name_b`.
+  /// The two matrices that adapt one slice. As parameters they are called `name_a` and `name_b`.
   struct Adapter {
-    std::string name;
-    int64_t first_row;
-    at::Tensor a;  ///< [rank, inputs]. Uniform within ±1 / sqrt(inputs) at first, as in PEFT.
-    at::Tensor b;  ///< [rows, rank]. Zero at first.
+    std::string name;   ///< The name of its slice, such as "q_proj".
+    int64_t first_row;  ///< Its slice starts at this row of the weight.
+    at::Tensor a;  ///< A is [rank, inputs]. As in PEFT, it starts uniform within ±1 / sqrt(inputs).
+    at::Tensor b;  ///< B is [rows, rank]. It starts at zero.
   };
 
   /// `slices` cover the weight's rows in order. Those that `config` targets get an adapter.
@@ -35,8 +35,8 @@ class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
     LoRAImpl::reset();
   }
 
-  /// `x weightᵀ + bias`, plus `scale * dropout(x) Aᵀ Bᵀ` in the channels of each adapter. The types
-  /// of `x`, `weight` and `bias` are as for `mixed_linear`.
+  /// Returns `x weightᵀ + bias`, plus `scale * dropout(x) Aᵀ Bᵀ` in the channels of each adapter.
+  /// The types of `x`, `weight` and `bias` are as for `mixed_linear`.
   at::Tensor forward(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
     TORCH_CHECK(weight.defined() && weight.sizes() == at::IntArrayRef({outputs_, inputs_}),
                 "LoRA: weight has shape ", weight.sizes(), "; expected [", outputs_, ", ", inputs_,
@@ -45,7 +45,7 @@ class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
     return mixed_linear(x, weight, mixed_linear(low_rank(x), b, bias));
   }
 
-  /// What the adapter adds to its rows of the weight.
+  /// Returns what the adapter adds to its rows of the weight.
   [[nodiscard]] at::Tensor delta(const Adapter& adapter) const {
     const at::ScalarType type = c10::promoteTypes(adapter.a.scalar_type(), at::kFloat);
     // Autocast leaves an in-place product alone.
@@ -53,6 +53,7 @@ class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
         .addmm_(adapter.b.detach().to(type), adapter.a.detach().to(type), 0, config_.scale());
   }
 
+  /// Registers new float32 adapters. Throws if the config is out of range, or targets no slice.
   void reset() override {
     check(config_);
     const double bound = 1 / std::sqrt(inputs_);
@@ -79,10 +80,12 @@ class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
                 "; expected 0 or more, and less than 1");
   }
 
+  /// Writes the module's name and rank, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::LoRA(rank=" << config_.rank << ")";
   }
 
+  /// There is one for each slice that is a target, in the order of the rows.
   std::vector<Adapter> adapters;
 
  private:
@@ -115,6 +118,7 @@ class HEARTH_API LoRAImpl : public torch::nn::Cloneable<LoRAImpl> {
   LoRAConfig config_;
 };
 
+/// Holds a shared `LoRAImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(LoRA);
 
 }  // namespace hearth::nn

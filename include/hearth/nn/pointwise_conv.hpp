@@ -9,12 +9,17 @@
 
 namespace hearth::nn {
 
+/// The options of `PointwiseConv`.
 struct PointwiseConvOptions {
+  /// Takes the two widths that have no default.
   PointwiseConvOptions(int64_t in_channels, int64_t out_channels)
       : in_channels_(in_channels), out_channels_(out_channels) {}
 
+  /// The channels of each pixel of the input.
   TORCH_ARG(int64_t, in_channels);
+  /// The channels of each pixel of the result.
   TORCH_ARG(int64_t, out_channels);
+  /// Whether a learned value is added to each channel of the result.
   TORCH_ARG(bool, bias) = true;
 };
 
@@ -22,9 +27,11 @@ struct PointwiseConvOptions {
 /// the results, parameters and initialisation of `torch::nn::Conv2d` with a kernel size of 1.
 class HEARTH_API PointwiseConvImpl : public torch::nn::Cloneable<PointwiseConvImpl> {
  public:
+  /// Makes a layer with the default options.
   PointwiseConvImpl(int64_t in_channels, int64_t out_channels)
       : PointwiseConvImpl(PointwiseConvOptions(in_channels, out_channels)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit PointwiseConvImpl(const PointwiseConvOptions& layer_options) : options(layer_options) {
     PointwiseConvImpl::reset();
   }
@@ -44,6 +51,7 @@ class HEARTH_API PointwiseConvImpl : public torch::nn::Cloneable<PointwiseConvIm
     return out.unflatten(2, {x.size(2), x.size(3)});
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     const int64_t in = options.in_channels();
     const int64_t out = options.out_channels();
@@ -55,16 +63,19 @@ class HEARTH_API PointwiseConvImpl : public torch::nn::Cloneable<PointwiseConvIm
       bias = register_parameter("bias", torch::empty({out}).uniform_(-bound, bound));
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::PointwiseConv(" << options.in_channels() << ", "
            << options.out_channels() << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   PointwiseConvOptions options;
-  at::Tensor weight;
-  at::Tensor bias;
+  at::Tensor weight;  ///< It is [out_channels, in_channels, 1, 1], as in `Conv2d`.
+  at::Tensor bias;    ///< It is [out_channels], and undefined without the option `bias`.
 };
 
+/// Holds a shared `PointwiseConvImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(PointwiseConv);
 
 }  // namespace hearth::nn

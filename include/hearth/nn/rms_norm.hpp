@@ -12,25 +12,29 @@
 
 namespace hearth::nn {
 
-/// The names and defaults are those of PyTorch's RMSNorm.
+/// The options of `RMSNorm`. The names and defaults are those of PyTorch's RMSNorm.
 struct RMSNormOptions {
+  /// Takes the sizes that every input ends in, such as `{embed_dim}`.
   explicit RMSNormOptions(at::IntArrayRef normalized_shape)
       : normalized_shape_(normalized_shape.vec()) {}
 
   /// The last sizes of the input, over which the mean square is taken.
   TORCH_ARG(std::vector<int64_t>, normalized_shape);
-  /// By default the machine epsilon of float32, or for float64 input that of float64.
+  /// It is added to the mean square. By default it is the machine epsilon of float32, or for
+  /// float64 input that of float64.
   TORCH_ARG(std::optional<double>, eps) = std::nullopt;
   /// Whether there is a `weight`.
   TORCH_ARG(bool, elementwise_affine) = true;
 };
 
-/// `x / sqrt(mean(x²) + eps) * weight`, on `fused_rms_norm`.
+/// A layer that computes `x / sqrt(mean(x²) + eps) * weight`, on `fused_rms_norm`.
 class HEARTH_API RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
  public:
+  /// Makes a layer with the default options.
   explicit RMSNormImpl(at::IntArrayRef normalized_shape)
       : RMSNormImpl(RMSNormOptions(normalized_shape)) {}
 
+  /// Makes a weight of ones. Throws if an option is out of range.
   explicit RMSNormImpl(RMSNormOptions layer_options) : options(std::move(layer_options)) {
     RMSNormImpl::reset();
   }
@@ -41,7 +45,7 @@ class HEARTH_API RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
     return shaped_like(x, fused_rms_norm(rows, row_weight(rows), eps_for(x)));
   }
 
-  /// The norm of `x + residual`, and that sum, in one pass of `add_rms_norm`.
+  /// Returns the norm of `x + residual`, and that sum, from one call of `add_rms_norm`.
   std::tuple<at::Tensor, at::Tensor> add_and_norm(const at::Tensor& x, const at::Tensor& residual) {
     const at::Tensor rows = rows_of("x", x);
     const auto [normed, sum] =
@@ -49,6 +53,7 @@ class HEARTH_API RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
     return {shaped_like(x, normed), shaped_like(x, sum)};
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     const at::IntArrayRef shape = options.normalized_shape();
     TORCH_CHECK(!shape.empty() && std::ranges::min(shape) > 0, "RMSNorm: normalized_shape is ",
@@ -58,16 +63,19 @@ class HEARTH_API RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
     if (options.elementwise_affine()) weight = register_parameter("weight", torch::ones(shape));
   }
 
+  /// Sets the weight, if there is one, back to ones.
   void reset_parameters() {
     if (weight.defined()) weight.detach().fill_(1);
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::RMSNorm(" << at::IntArrayRef(options.normalized_shape()) << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   RMSNormOptions options;
-  at::Tensor weight;  ///< Of `normalized_shape`. Undefined without `elementwise_affine`.
+  at::Tensor weight;  ///< It has `normalized_shape`, and is undefined without `elementwise_affine`.
 
  private:
   /// With the normalized dimensions joined into the last one.
@@ -95,6 +103,7 @@ class HEARTH_API RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
   }
 };
 
+/// Holds a shared `RMSNormImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(RMSNorm);
 
 }  // namespace hearth::nn

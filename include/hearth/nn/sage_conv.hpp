@@ -9,20 +9,25 @@
 
 namespace hearth::nn {
 
-/// The names and defaults are those of PyG's SAGEConv.
+/// The options of `SAGEConv`. The names and defaults are those of PyG's SAGEConv.
 struct SAGEConvOptions {
+  /// Takes the two widths that have no default.
   SAGEConvOptions(int64_t in_channels, int64_t out_channels)
       : in_channels_(in_channels), out_channels_(out_channels) {}
 
-  /// The widths of the sources and of the targets.
+  /// Takes the widths of the sources and of the targets, in that order, for bipartite input.
   SAGEConvOptions(std::pair<int64_t, int64_t> in_channels, int64_t out_channels)
       : in_channels_(in_channels.first),
         out_channels_(out_channels),
         in_channels_dst_(in_channels.second) {}
 
+  /// The width of each source's features, and by default of each target's.
   TORCH_ARG(int64_t, in_channels);
+  /// The width of each row of the result.
   TORCH_ARG(int64_t, out_channels);
+  /// The width of each target's features. By default it is `in_channels`.
   TORCH_ARG(std::optional<int64_t>, in_channels_dst) = std::nullopt;
+  /// How the features of a target's neighbours are combined.
   TORCH_ARG(Aggregation, aggr) = Aggregation::Mean;
   /// Scales each row of the result to length 1.
   TORCH_ARG(bool, normalize) = false;
@@ -30,6 +35,7 @@ struct SAGEConvOptions {
   TORCH_ARG(bool, root_weight) = true;
   /// Passes the sources through `lin` and a ReLU before they are aggregated.
   TORCH_ARG(bool, project) = false;
+  /// Whether `lin_l` has a bias, which is then the result's only one.
   TORCH_ARG(bool, bias) = true;
 };
 
@@ -37,9 +43,11 @@ struct SAGEConvOptions {
 /// the names and shapes of PyG's SAGEConv. It adds no loops.
 class HEARTH_API SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, public Checkpointable {
  public:
+  /// Makes a layer with the default options.
   SAGEConvImpl(int64_t in_channels, int64_t out_channels)
       : SAGEConvImpl(SAGEConvOptions(in_channels, out_channels)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit SAGEConvImpl(SAGEConvOptions layer_options) : options(layer_options) {
     SAGEConvImpl::reset();
   }
@@ -50,6 +58,7 @@ class HEARTH_API SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, publi
                         graphs_.resolve(kName, edges, x));
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     using hearth::detail::make_linear;
     hearth::detail::check_channels(kName, options);
@@ -62,19 +71,24 @@ class HEARTH_API SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, publi
           "lin_r", make_linear(hearth::detail::dst_channels(options), out, /*bias=*/false));
   }
 
+  /// Draws each projection's values anew, as `torch::nn::Linear` does.
   void reset_parameters() {
     for (const auto& layer : children()) layer->as<torch::nn::Linear>()->reset_parameters();
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::SAGEConv(" << options.in_channels() << ", " << options.out_channels()
            << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   SAGEConvOptions options;
+  /// It projects the sources first, and is empty without `project`.
   torch::nn::Linear lin{nullptr};
-  torch::nn::Linear lin_l{nullptr};  ///< For the aggregated sources.
-  torch::nn::Linear lin_r{nullptr};  ///< For the targets.
+  torch::nn::Linear lin_l{nullptr};  ///< It projects the aggregated sources.
+  /// It projects the targets, and is empty without `root_weight`.
+  torch::nn::Linear lin_r{nullptr};
 
  private:
   static constexpr const char* kName = "SAGEConv";
@@ -107,6 +121,7 @@ class HEARTH_API SAGEConvImpl : public torch::nn::Cloneable<SAGEConvImpl>, publi
   hearth::detail::GraphCache graphs_;
 };
 
+/// Holds a shared `SAGEConvImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(SAGEConv);
 
 }  // namespace hearth::nn

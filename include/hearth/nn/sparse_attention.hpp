@@ -15,31 +15,37 @@
 
 namespace hearth::nn {
 
+/// The options of `SparseAttention`.
 struct SparseAttentionOptions {
+  /// Takes the two sizes that have no default, and the dropout.
   SparseAttentionOptions(int64_t embed_dim, int64_t heads, double dropout = 0.0)
       : embed_dim_(embed_dim), heads_(heads), dropout_(dropout) {}
 
+  /// The width of each token in the input and in the result.
   TORCH_ARG(int64_t, embed_dim);
+  /// The number of query heads. It must divide `embed_dim` unless `head_size` is set.
   TORCH_ARG(int64_t, heads);
-  /// On the probabilities, in training.
+  /// The share of the probabilities that is dropped in training, from 0 to 1.
   TORCH_ARG(double, dropout);
-  /// Heads of keys and values, a divisor of `heads`. By default as many.
+  /// The number of heads of keys and values, which divides `heads`. By default there are as many.
   TORCH_ARG(std::optional<int64_t>, key_heads) = std::nullopt;
-  /// Of both projections, unless `out_bias` says otherwise.
+  /// Whether both projections have a bias, unless `out_bias` says otherwise.
   TORCH_ARG(bool, bias) = true;
-  /// Rotary embedding of queries and keys.
+  /// Whether queries and keys get rotary position embedding. The head size must then be even.
   TORCH_ARG(bool, rotary) = false;
+  /// The base of the rotary frequencies, as in `RotaryOptions::base`.
   TORCH_ARG(double, rotary_base) = 10000.0;
-  /// Weights from Hugging Face need `Halves`.
+  /// Which channels of a head turn together. Weights from Hugging Face need `Halves`.
   TORCH_ARG(RotaryPairs, rotary_pairs) = RotaryPairs::Neighbors;
+  /// If set, it lowers the low rotary frequencies, as Llama 3 does.
   TORCH_ARG(std::optional<Llama3Scaling>, rotary_scaling) = std::nullopt;
-  /// The channels of a head. By default `embed_dim / heads`.
+  /// The channels of a head. By default there are `embed_dim / heads`.
   TORCH_ARG(std::optional<int64_t>, head_size) = std::nullopt;
-  /// Of the output projection. By default as `bias`.
+  /// Whether the attention's output projection has a bias. By default it follows `bias`.
   TORCH_ARG(std::optional<bool>, out_bias) = std::nullopt;
-  /// An RMSNorm of each head's query and of its key, before rotary embedding.
+  /// Whether each head's query and key go through an RMSNorm, before rotary embedding.
   TORCH_ARG(bool, qk_norm) = false;
-  /// Of those norms.
+  /// The norms of `qk_norm` add this to the mean square.
   TORCH_ARG(double, eps) = 1e-6;
   /// Without it the projections hold arbitrary values, which saves time if you load them next.
   TORCH_ARG(bool, initialize) = true;
@@ -53,9 +59,11 @@ struct SparseAttentionOptions {
 class HEARTH_API SparseAttentionImpl : public torch::nn::Cloneable<SparseAttentionImpl>,
                                        public Checkpointable {
  public:
+  /// Makes a layer whose other options have their defaults.
   SparseAttentionImpl(int64_t embed_dim, int64_t heads, double dropout = 0.0)
       : SparseAttentionImpl(SparseAttentionOptions(embed_dim, heads, dropout)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit SparseAttentionImpl(const SparseAttentionOptions& layer_options)
       : options(layer_options) {
     SparseAttentionImpl::reset();
@@ -103,6 +111,7 @@ class HEARTH_API SparseAttentionImpl : public torch::nn::Cloneable<SparseAttenti
     lora_config_.reset();
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     const int64_t width = options.embed_dim();
     TORCH_CHECK(
@@ -131,17 +140,24 @@ class HEARTH_API SparseAttentionImpl : public torch::nn::Cloneable<SparseAttenti
     attach_adapters();
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::SparseAttention(" << options.embed_dim() << ", heads=" << options.heads()
            << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   SparseAttentionOptions options;
+  /// It holds the rows of the queries, the keys and the values, in that order.
   torch::nn::Linear in_proj{nullptr};
-  torch::nn::Linear out_proj{nullptr};
-  at::Tensor q_norm_weight;  ///< [head size]. Like the next, undefined without `qk_norm`.
+  torch::nn::Linear out_proj{nullptr};  ///< It projects the joined heads back to `embed_dim`.
+  /// The weight of the queries' norm: [head size]. It is undefined without `qk_norm`.
+  at::Tensor q_norm_weight;
+  /// The weight of the keys' norm: [head size]. It is undefined without `qk_norm`.
   at::Tensor k_norm_weight;
-  LoRA in_lora{nullptr};  ///< Like the next, empty unless `add_lora` targets it.
+  /// The adapters of `in_proj`. It is empty unless `add_lora` targets that.
+  LoRA in_lora{nullptr};
+  /// The adapter of `out_proj`. It is empty unless `add_lora` targets that.
   LoRA out_lora{nullptr};
 
  protected:
@@ -263,6 +279,7 @@ class HEARTH_API SparseAttentionImpl : public torch::nn::Cloneable<SparseAttenti
   std::optional<LoRAConfig> lora_config_;
 };
 
+/// Holds a shared `SparseAttentionImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(SparseAttention);
 
 }  // namespace hearth::nn

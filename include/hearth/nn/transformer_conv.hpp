@@ -9,30 +9,35 @@
 
 namespace hearth::nn {
 
-/// The names and defaults are those of PyG's TransformerConv.
+/// The options of `TransformerConv`. The names and defaults are those of PyG's TransformerConv.
 struct TransformerConvOptions {
+  /// Takes the two widths that have no default.
   TransformerConvOptions(int64_t in_channels, int64_t out_channels)
       : in_channels_(in_channels), out_channels_(out_channels) {}
 
-  /// The widths of the sources and of the targets.
+  /// Takes the widths of the sources and of the targets, in that order, for bipartite input.
   TransformerConvOptions(std::pair<int64_t, int64_t> in_channels, int64_t out_channels)
       : in_channels_(in_channels.first),
         out_channels_(out_channels),
         in_channels_dst_(in_channels.second) {}
 
+  /// The width of each source's features, and by default of each target's.
   TORCH_ARG(int64_t, in_channels);
-  /// Of each head.
+  /// The width of each head's result.
   TORCH_ARG(int64_t, out_channels);
+  /// The width of each target's features. By default it is `in_channels`.
   TORCH_ARG(std::optional<int64_t>, in_channels_dst) = std::nullopt;
+  /// The number of attention heads, each of which weighs the edges in its own way.
   TORCH_ARG(int64_t, heads) = 1;
   /// Whether heads are concatenated, or else averaged.
   TORCH_ARG(bool, concat) = true;
   /// Mixes the root's term and the neighbours' with a learned gate. It needs `root_weight`.
   TORCH_ARG(bool, beta) = false;
-  /// On the attention weights, in training.
+  /// The share of the attention weights that is dropped in training, from 0 to 1.
   TORCH_ARG(double, dropout) = 0.0;
   /// The width of edge features. With it the layer needs them, and without it refuses them.
   TORCH_ARG(std::optional<int64_t>, edge_dim) = std::nullopt;
+  /// Whether the projections of queries, keys and values, and `lin_skip`, have biases.
   TORCH_ARG(bool, bias) = true;
   /// Adds a projection of the targets' input, `lin_skip`. If off, that stays but is frozen.
   TORCH_ARG(bool, root_weight) = true;
@@ -43,9 +48,11 @@ struct TransformerConvOptions {
 class HEARTH_API TransformerConvImpl : public torch::nn::Cloneable<TransformerConvImpl>,
                                        public Checkpointable {
  public:
+  /// Makes a layer with the default options.
   TransformerConvImpl(int64_t in_channels, int64_t out_channels)
       : TransformerConvImpl(TransformerConvOptions(in_channels, out_channels)) {}
 
+  /// Makes and initialises the parameters. Throws if an option is out of range.
   explicit TransformerConvImpl(TransformerConvOptions layer_options) : options(layer_options) {
     TransformerConvImpl::reset();
   }
@@ -56,12 +63,14 @@ class HEARTH_API TransformerConvImpl : public torch::nn::Cloneable<TransformerCo
     return run(x, edges, edge_attr, /*with_attention=*/false).out;
   }
 
-  /// As `forward`, with the attention weights, before dropout, and the edges that they belong to.
+  /// Works like `forward`, with the attention weights, before dropout, and the edges that they
+  /// belong to.
   GATOutput forward_with_attention(const NodeFeatures& x, const Edges& edges,
                                    const at::Tensor& edge_attr = {}) {
     return run(x, edges, edge_attr, /*with_attention=*/true);
   }
 
+  /// Checks the options and registers new parameters. The constructor and `clone` call it.
   void reset() override {
     hearth::detail::check_attention_options(kName, options);
     const auto linear = [&](const char* name, int64_t in, int64_t out, bool bias) {
@@ -81,28 +90,33 @@ class HEARTH_API TransformerConvImpl : public torch::nn::Cloneable<TransformerCo
       lin_beta = linear("lin_beta", 3 * out_width, 1, /*bias=*/false);
   }
 
-  /// LibTorch's `clone` makes all parameters trainable.
+  /// Returns a deep copy. Unlike LibTorch's `clone`, it keeps an unused `lin_skip` frozen.
   std::shared_ptr<Module> clone(const std::optional<c10::Device>& device = {}) const override {
     auto copy = Cloneable::clone(device);
     copy->as<TransformerConvImpl>()->freeze_unused_skip();
     return copy;
   }
 
+  /// Draws each projection's values anew, as `torch::nn::Linear` does.
   void reset_parameters() {
     for (const auto& layer : children()) layer->as<torch::nn::Linear>()->reset_parameters();
   }
 
+  /// Writes the layer's name and sizes, as `stream << module` shows them.
   void pretty_print(std::ostream& stream) const override {
     stream << "hearth::nn::TransformerConv(" << options.in_channels() << ", "
            << options.out_channels() << ", heads=" << options.heads() << ")";
   }
 
+  /// The options that the layer was made with. Don't change those that shape its parameters.
   TransformerConvOptions options;
-  torch::nn::Linear lin_key{nullptr};
-  torch::nn::Linear lin_query{nullptr};
-  torch::nn::Linear lin_value{nullptr};
+  torch::nn::Linear lin_key{nullptr};    ///< It makes the keys from the sources.
+  torch::nn::Linear lin_query{nullptr};  ///< It makes the queries from the targets.
+  torch::nn::Linear lin_value{nullptr};  ///< It makes the values from the sources.
+  /// It projects the edges' features, and is empty without `edge_dim`.
   torch::nn::Linear lin_edge{nullptr};
-  torch::nn::Linear lin_skip{nullptr};
+  torch::nn::Linear lin_skip{nullptr};  ///< It projects the targets' own input, for `root_weight`.
+  /// It makes the gate, and is empty unless `beta` and `root_weight` are both on.
   torch::nn::Linear lin_beta{nullptr};
 
  private:
@@ -166,6 +180,7 @@ class HEARTH_API TransformerConvImpl : public torch::nn::Cloneable<TransformerCo
   hearth::detail::GraphCache graphs_;
 };
 
+/// Holds a shared `TransformerConvImpl`, and takes the arguments of its constructors.
 TORCH_MODULE(TransformerConv);
 
 }  // namespace hearth::nn

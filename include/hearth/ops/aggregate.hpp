@@ -9,17 +9,23 @@
 
 namespace hearth {
 
-enum class Aggregation : std::uint8_t { Sum, Mean, Max };
-
-/// The factors are for sums and means. Each may be float32 beside a half-precision `x`.
-struct NeighborAggregateOptions {
-  Aggregation reduce = Aggregation::Sum;
-  at::Tensor edge_weight = {};   ///< [E] or [E, 1]
-  at::Tensor source_scale = {};  ///< [Ns]
-  at::Tensor target_scale = {};  ///< [Nd]
+/// How the rows of a node's neighbours, or of a graph's nodes, become one row.
+enum class Aggregation : std::uint8_t {
+  Sum,   ///< The rows are added up.
+  Mean,  ///< Their sum is divided by their number.
+  Max    ///< Each channel takes its largest value.
 };
 
-/// Over the edges e from j to i:
+/// The options of `neighbor_aggregate`. The three factors are for sums and means, and an undefined
+/// one counts as 1. Each may be float32 beside a half-precision `x`.
+struct NeighborAggregateOptions {
+  Aggregation reduce = Aggregation::Sum;  ///< It combines the messages that reach a target.
+  at::Tensor edge_weight = {};            ///< A factor for each edge: [E] or [E, 1].
+  at::Tensor source_scale = {};           ///< A factor for each source: [Ns].
+  at::Tensor target_scale = {};           ///< A factor for each target: [Nd].
+};
+
+/// Combines the features of each target's neighbours. Over the edges e from j to i:
 ///
 ///     out[i] = target_scale[i] * reduce(edge_weight[e] * source_scale[j] * x[j])
 ///
@@ -29,14 +35,16 @@ struct NeighborAggregateOptions {
 HEARTH_API at::Tensor neighbor_aggregate(const at::Tensor& x, const Graph& graph,
                                          const NeighborAggregateOptions& options = {});
 
+/// The options of `gcn_aggregate`, which say what its adjacency matrix A holds.
 struct GCNAggregateOptions {
-  at::Tensor edge_weight = {};  ///< [E] or [E, 1]
+  at::Tensor edge_weight = {};  ///< The entry of each edge: [E] or [E, 1]. By default it is 1.
   /// Gives each node exactly one loop. A loop that is already there keeps its weight.
   bool add_self_loops = true;
-  double loop_weight = 1;  ///< Of an added loop, beside `edge_weight`.
+  double loop_weight = 1;  ///< The weight of an added loop. It has no effect without `edge_weight`.
 };
 
-/// `D^-1/2 A D^-1/2 x` (Kipf and Welling, 2017), where D holds the weighted in-degrees of A.
+/// Returns `D^-1/2 A D^-1/2 x` (Kipf and Welling, 2017), where D holds the weighted in-degrees of
+/// A.
 ///
 /// On a block from the sampler, D is the whole graph's, and each target's sampled edges are scaled
 /// up to stand for all of its edges. The result is then an unbiased estimate of the whole graph's,

@@ -9,15 +9,17 @@
 
 namespace hearth {
 
+/// The options of `sparse_attention`.
 struct AttentionOptions {
-  /// Added to the scores. It broadcasts to [B, H, Lq, Lk], and may be float32 beside half
+  /// It is added to the scores. It broadcasts to [B, H, Lq, Lk], and may be float32 beside half
   /// precision.
   at::Tensor bias = {};
-  std::optional<double> scale = {};  ///< By default 1 / sqrt(D).
-  double dropout_p = 0.0;            ///< On the probabilities. Pass 0 for evaluation.
+  std::optional<double> scale = {};  ///< The factor on the scores. By default it is 1 / sqrt(D).
+  /// The share of the probabilities that is dropped. Pass 0 for evaluation.
+  double dropout_p = 0.0;
 };
 
-/// `dropout(softmax(scale * q kᵀ + bias)) v` over the keys that `mask` keeps.
+/// Returns `dropout(softmax(scale * q kᵀ + bias)) v` over the keys that `mask` keeps.
 ///
 /// `q` and the result are [B, H, Lq, D], and `k` and `v` are [B, Hkv, Lk, D], where Hkv divides H
 /// and neighbouring query heads share a key head (grouped-query attention). A query with no key

@@ -37,51 +37,55 @@ class HEARTH_API AttentionMask {
   /// be 1.
   AttentionMask(const at::Tensor& keep);  // NOLINT(google-explicit-constructor)
 
-  /// j <= p.
+  /// Keeps j <= p, so that a query sees no later key.
   static AttentionMask causal(Alignment alignment = Alignment::BottomRight) {
     return window(std::nullopt, 0, alignment);
   }
 
-  /// p - left <= j <= p + right, where no value means no bound. `window(255, 0)` is causal, over
-  /// 256 keys.
+  /// Keeps p - left <= j <= p + right, where no value means no bound. `window(255, 0)` is causal,
+  /// over 256 keys.
   static AttentionMask window(std::optional<int64_t> left, std::optional<int64_t> right,
                               Alignment alignment = Alignment::BottomRight);
 
-  /// p - j is a multiple of `step`.
+  /// Keeps the keys for which p - j is a multiple of `step`.
   static AttentionMask dilated(int64_t step);
 
-  /// The last `width` keys of every `stride`, for all queries.
+  /// Keeps the last `width` keys of every `stride`, for all queries.
   static AttentionMask strided(int64_t stride, int64_t width = 1);
 
   /// The tokens at these positions see all keys, and all queries see them.
   static AttentionMask global_tokens(std::vector<int64_t> positions);
 
-  /// p and j have the same id. `ids` holds integers, [Lk] or [B, Lk].
+  /// Keeps the keys for which p and j have the same id. `ids` holds integers, [Lk] or [B, Lk].
   static AttentionMask documents(const at::Tensor& ids);
 
-  /// j < lengths[b]. `lengths` holds integers, [B]. On a GPU they are not checked, which would
-  /// mean waiting for it: a length below 0 keeps no key, and one above Lk keeps all.
+  /// Keeps j < lengths[b]. `lengths` holds integers, [B]. On a GPU they are not checked, which
+  /// would mean waiting for it: a length below 0 keeps no key, and one above Lk keeps all.
   static AttentionMask key_padding(const at::Tensor& lengths);
 
-  /// Like a mask from a tensor, with each entry of `layout` standing for a square of `size` by
-  /// `size`.
+  /// Works like a mask from a tensor, with each entry of `layout` standing for a square of `size`
+  /// by `size`.
   static AttentionMask blocks(const at::Tensor& layout, int64_t size);
 
+  /// Returns the mask that keeps what both keep.
   [[nodiscard]] AttentionMask operator&(const AttentionMask& other) const;
+  /// Returns the mask that keeps what either keeps.
   [[nodiscard]] AttentionMask operator|(const AttentionMask& other) const;
 
-  /// The share of entries kept, from 0 to 1.
+  /// Returns the share of entries kept, from 0 to 1.
   [[nodiscard]] double density(int64_t q_len, int64_t k_len) const;
 
-  /// The density, and a drawing of the first sample's first head, at most `size` characters a side.
+  /// Returns the density, and a drawing of the first sample's first head, at most `size` characters
+  /// a side.
   [[nodiscard]] std::string picture(int64_t q_len, int64_t k_len, int64_t size = 32) const;
 
-  /// The whole array on the CPU: bool [B, H, q_len, k_len], with 1 where B or H makes no
+  /// Returns the whole array on the CPU: bool [B, H, q_len, k_len], with 1 where B or H makes no
   /// difference.
   [[nodiscard]] at::Tensor to_dense(int64_t q_len, int64_t k_len) const;
 
-  /// The opaque plan for `hearth::sparse_attention`. A GPU makes its own, in the order of the
-  /// current stream. The last few are kept.
+  /// Returns the opaque plan for the registered op `hearth::sparse_attention`. A GPU makes its own,
+  /// in the order of the current stream. The mask keeps its 16 newest plans, and those that a CUDA
+  /// or HIP graph has captured. An older one is made again when it is needed.
   [[nodiscard]] std::vector<at::Tensor> plan(int64_t q_len, int64_t k_len,
                                              c10::Device device) const;
 

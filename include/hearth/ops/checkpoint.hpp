@@ -57,7 +57,9 @@ std::tuple<at::Tensor, State> checkpoint_rnn(Rnn rnn, const at::Tensor& input,
 ///     };
 class HEARTH_API Checkpointable {
  public:
+  /// Turns recomputation on or off for this module, but not for the modules within it.
   void set_checkpointing(bool on) { checkpointing_ = on; }
+  /// Returns whether the module recomputes its activations in backward. At first it does not.
   [[nodiscard]] bool checkpointing() const { return checkpointing_; }
 
  protected:

@@ -8,20 +8,28 @@
 
 namespace hearth {
 
+/// How the losses of the single targets become the result.
 enum class LossReduction : std::uint8_t {
-  None,  ///< One loss for each target, and zero for an ignored one.
-  Mean,  ///< Over the targets that are not ignored. NaN if there is none, as in LibTorch.
-  Sum,
+  None,  ///< There is one loss for each target, and zero for an ignored one.
+  /// They are averaged over the targets that are not ignored. As in LibTorch, the result is NaN if
+  /// there is none.
+  Mean,
+  Sum,  ///< They are added up, and ignored targets add nothing.
 };
 
+/// The options of `linear_cross_entropy`. The defaults are those of LibTorch's `cross_entropy`.
 struct LinearCrossEntropyOptions {
-  at::Tensor bias = {};  ///< [V]
+  at::Tensor bias = {};  ///< If defined, it is added to each token's logits: [V].
+  /// A target of this value adds nothing to the loss or the gradients.
   int64_t ignore_index = -100;
+  /// This share of each target, from 0 to 1, is spread evenly over all classes.
   double label_smoothing = 0;
+  /// With `None`, the result has the shape of `target`. Otherwise it is one number.
   LossReduction reduction = LossReduction::Mean;
 };
 
-/// `cross_entropy(linear(x, weight, bias), target)`, without ever holding the logits of all tokens.
+/// Returns `cross_entropy(linear(x, weight, bias), target)`, without ever holding the logits of all
+/// tokens.
 ///
 /// `x` is [..., D], `weight` [V, D] and `target` int64 [...]. The loss is float32, or float64 for
 /// float64 input. Ignored tokens cost nothing, and neither does the gradient of a frozen weight.

@@ -9,14 +9,18 @@
 
 namespace hearth {
 
+/// The options of `gat_aggregate` and `gat_aggregate_with_attention`.
 struct GATAggregateOptions {
-  at::Tensor edge_score = {};   ///< [E, H], added to each edge's score.
-  at::Tensor edge_weight = {};  ///< [E] or [E, 1], scales each message after the softmax.
-  double negative_slope = 0.2;
-  double dropout_p = 0.0;  ///< On the attention weights. Pass 0 for evaluation.
+  at::Tensor edge_score = {};  ///< If defined, it is added to each edge's score: [E, H].
+  /// If defined, it scales each message after the softmax: [E] or [E, 1].
+  at::Tensor edge_weight = {};
+  double negative_slope = 0.2;  ///< The leaky ReLU multiplies negative values by this.
+  /// The share of the attention weights that is dropped. Pass 0 for evaluation.
+  double dropout_p = 0.0;
 };
 
-/// For each edge e from j to i, and each head:
+/// Sums each target's neighbours with the attention weights of a GAT. For each edge e from j to i,
+/// and each head:
 ///
 ///     a      = softmax over i's edges of leaky_relu(score_src[j] + score_dst[i] + edge_score[e])
 ///     out[i] = sum of dropout(a) * edge_weight[e] * x[j], or zero where i has no edge
@@ -28,8 +32,8 @@ HEARTH_API at::Tensor gat_aggregate(const at::Tensor& x, const at::Tensor& score
                                     const at::Tensor& score_dst, const Graph& graph,
                                     const GATAggregateOptions& options = {});
 
-/// As `gat_aggregate`, and also dropout(a): [E, H] in the graph's edge order, differentiable, and
-/// float32 unless `x` is float64.
+/// Returns the result of `gat_aggregate`, and also dropout(a): [E, H] in the graph's edge order,
+/// differentiable, and float32 unless `x` is float64.
 HEARTH_API std::tuple<at::Tensor, at::Tensor> gat_aggregate_with_attention(
     const at::Tensor& x, const at::Tensor& score_src, const at::Tensor& score_dst,
     const Graph& graph, const GATAggregateOptions& options = {});

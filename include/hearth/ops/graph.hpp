@@ -25,38 +25,45 @@ class HEARTH_API Graph {
   /// Throws if an index is negative or not below `num_nodes`, which must be under 2^31.
   Graph(const at::Tensor& edge_index, int64_t num_nodes);
 
-  /// A bipartite graph: sources and targets are different nodes, numbered apart.
+  /// Makes a bipartite graph: sources and targets are different nodes, numbered apart.
   Graph(const at::Tensor& edge_index, int64_t num_src, int64_t num_dst);
 
-  /// A block of a mini-batch: the targets are the first `num_dst` of the sources. Unlike a
+  /// Makes a block of a mini-batch: the targets are the first `num_dst` of the sources. Unlike a
   /// bipartite graph it can have self loops, and a layer needs only the sources' features.
   static Graph block(const at::Tensor& edge_index, int64_t num_src, int64_t num_dst);
 
+  /// Returns the number of nodes that an edge may leave, which the ops call Ns.
   [[nodiscard]] int64_t num_src() const;
+  /// Returns the number of nodes that an edge may lead to, which the ops call Nd.
   [[nodiscard]] int64_t num_dst() const;
+  /// Returns E, in which loops and repeated edges all count.
   [[nodiscard]] int64_t num_edges() const { return edge_index().size(1); }
+  /// Returns whether sources and targets are different nodes, even if there are as many of each.
   [[nodiscard]] bool is_bipartite() const;
+  /// Returns whether the targets are the first of the sources, as in a graph from `block`.
   [[nodiscard]] bool is_block() const;
+  /// Returns the device of the edges, on which the features must be too.
   [[nodiscard]] c10::Device device() const { return edge_index().device(); }
 
-  /// [2, E], int64. Don't write to it.
+  /// Returns the edges in their given order: int64 [2, E], with the sources in row 0. Don't write
+  /// to it.
   [[nodiscard]] const at::Tensor& edge_index() const;
 
-  /// How many edges lead to each target: int64.
+  /// Returns how many edges lead to each target: int64 [Nd].
   [[nodiscard]] at::Tensor in_degrees() const;
 
-  /// This graph on `device`. Keep the result. A block takes the plans that it has along, and any
-  /// other graph is planned again there.
+  /// Returns this graph on `device`. Keep the result. A block takes the plans that it has along,
+  /// and any other graph is planned again there.
   [[nodiscard]] Graph to(c10::Device device) const;
 
-  /// The edges that are not loops, in order, followed by one loop for each target. It is made once
-  /// and remembered. Throws for a bipartite graph.
+  /// Returns a graph with the edges that are not loops, in order, followed by one loop for each
+  /// target. It is made once and remembered. Throws for a bipartite graph.
   [[nodiscard]] Graph with_self_loops() const;
 
-  /// The rows of a per-edge tensor that belong to the edges that are not loops.
+  /// Returns the rows of a per-edge tensor that belong to the edges that are not loops.
   [[nodiscard]] at::Tensor without_loop_rows(const at::Tensor& per_edge) const;
 
-  /// The opaque result of `hearth::graph_plan`, for callers of the registered ops.
+  /// Returns the opaque result of `hearth::graph_plan`, for callers of the registered ops.
   [[nodiscard]] const std::vector<at::Tensor>& plan() const;
 
  private:

@@ -12,22 +12,25 @@ namespace hearth {
 
 /// The result of either aggregation. Backward reads both tensors, so don't change them in place.
 struct GraphAttention {
-  at::Tensor out;  ///< [Nd, H, C], and zero where a target has no edge.
-  /// If asked for: [E, H] in the graph's edge order, differentiable, and float32 unless the
-  /// features are float64.
+  at::Tensor out;  ///< The new features: [Nd, H, C], and zero where a target has no edge.
+  /// The attention weights, which are undefined without `with_attention`: [E, H] in the graph's
+  /// edge order, differentiable, and float32 unless the features are float64.
   at::Tensor attention;
 };
 
+/// The options of `gatv2_aggregate`.
 struct GATv2AggregateOptions {
-  at::Tensor edge_attr = {};  ///< [E, D]
-  at::Tensor edge_projection =
-      {};  ///< [H * C, D], a linear layer's weight, given with `edge_attr`.
-  double negative_slope = 0.2;
-  double dropout_p = 0.0;       ///< On the attention weights. Pass 0 for evaluation.
+  at::Tensor edge_attr = {};  ///< If defined, the features of the edges: [E, D].
+  /// The weight of a linear layer for `edge_attr`: [H * C, D]. Give both or neither.
+  at::Tensor edge_projection = {};
+  double negative_slope = 0.2;  ///< The leaky ReLU multiplies negative values by this.
+  /// The share of the attention weights that is dropped. Pass 0 for evaluation.
+  double dropout_p = 0.0;
   bool with_attention = false;  ///< Also returns the weights, after dropout.
 };
 
-/// For each edge e from j to i, and each head, with r = edge_projection edge_attr[e]:
+/// Sums each target's neighbours with the attention weights of GATv2. For each edge e from j to i,
+/// and each head, with r = edge_projection edge_attr[e]:
 ///
 ///     a      = softmax over i's edges of <att, leaky_relu(x_src[j] + x_dst[i] + r)>
 ///     out[i] = sum of dropout(a) * x_src[j]
@@ -38,16 +41,19 @@ HEARTH_API GraphAttention gatv2_aggregate(const at::Tensor& x_src, const at::Ten
                                           const at::Tensor& att, const Graph& graph,
                                           const GATv2AggregateOptions& options = {});
 
+/// The options of `transformer_aggregate`.
 struct TransformerAggregateOptions {
-  at::Tensor edge_attr = {};  ///< [E, D]
-  at::Tensor edge_projection =
-      {};  ///< [H * C, D], a linear layer's weight, given with `edge_attr`.
-  std::optional<double> scale = {};  ///< By default 1 / sqrt(C).
-  double dropout_p = 0.0;            ///< On the attention weights. Pass 0 for evaluation.
-  bool with_attention = false;       ///< Also returns the weights, before dropout.
+  at::Tensor edge_attr = {};  ///< If defined, the features of the edges: [E, D].
+  /// The weight of a linear layer for `edge_attr`: [H * C, D]. Give both or neither.
+  at::Tensor edge_projection = {};
+  std::optional<double> scale = {};  ///< The factor on the scores. By default it is 1 / sqrt(C).
+  /// The share of the attention weights that is dropped. Pass 0 for evaluation.
+  double dropout_p = 0.0;
+  bool with_attention = false;  ///< Also returns the weights, before dropout.
 };
 
-/// For each edge e from j to i, and each head, with r = edge_projection edge_attr[e]:
+/// Applies dot-product attention along the edges of a graph. For each edge e from j to i, and each
+/// head, with r = edge_projection edge_attr[e]:
 ///
 ///     a      = softmax over i's edges of scale * <query[i], key[j] + r>
 ///     out[i] = sum of dropout(a) * (value[j] + r)

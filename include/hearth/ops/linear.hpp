@@ -6,7 +6,7 @@
 
 namespace hearth {
 
-/// `x weightᵀ + bias`, as `at::linear`. The bias may also have the result's shape.
+/// Returns `x weightᵀ + bias`, as `at::linear`. The bias may also have the result's shape.
 ///
 /// Beside a float32 `x`, the weight and the bias may be stored in half precision. The product is
 /// then in float32, and no float32 copy of the weight is kept for backward. On the CPU, it uses

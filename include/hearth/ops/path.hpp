@@ -12,6 +12,8 @@
 
 namespace hearth {
 
+/// One of the implementations of an op. All of them compute the same, up to rounding and dropout's
+/// draws.
 enum class Path : std::uint8_t {
   Auto,       ///< The fastest one that can run on the tensors' device.
   CpuKernel,  ///< The fused, vectorised kernel.
@@ -20,16 +22,18 @@ enum class Path : std::uint8_t {
   LibTorch,   ///< A fused op of LibTorch's own, for the calls that it covers.
 };
 
-/// "auto", "cpu", "gpu", "composite" or "libtorch".
+/// Returns "auto", "cpu", "gpu", "composite" or "libtorch".
 HEARTH_API std::string_view to_string(Path path);
 
+/// Which implementation one call of an op took.
 struct PathReport {
-  std::string op;  ///< Empty until an op has run.
-  Path path = Path::Auto;
-  std::string detail;  ///< The kernel's instruction set or back end, or why no kernel ran.
+  std::string op;          ///< The op's name, such as "gated_ffn". It is empty until an op has run.
+  Path path = Path::Auto;  ///< The path that ran. It is `Auto` only until an op has run.
+  std::string detail;      ///< The kernel's instruction set or back end, or why no kernel ran.
 };
 
-/// The path of the last Hearth op that this thread called. Its backward takes the same path.
+/// Returns the path of the last Hearth op that this thread called. Its backward takes the same
+/// path.
 HEARTH_API PathReport last_path();
 
 namespace detail {
@@ -60,11 +64,12 @@ HEARTH_API std::optional<Path> exchange_forced_path(const std::string& op,
 /// Forces a path on the ops that this thread calls in a scope. An op that cannot take it throws.
 class PathGuard {
  public:
-  /// For every op.
+  /// Forces `path` on every op.
   explicit PathGuard(Path path) : previous_(detail::exchange_forced_path(path)) {}
 
-  /// For the op that reports itself as `op`, such as "gated_ffn". This takes precedence over a
-  /// guard for every op, so `Path::Auto` exempts `op` from that. Throws if there is no such op.
+  /// Forces `path` for the op that reports itself as `op`, such as "gated_ffn". This takes
+  /// precedence over a guard for every op, so `Path::Auto` exempts `op` from that. Throws if there
+  /// is no such op.
   PathGuard(Path path, std::string op)
       : previous_(detail::exchange_forced_path(op, path)), op_(std::move(op)) {}
 
@@ -87,13 +92,15 @@ class PathGuard {
 /// Several may live at once, and each sees every call. Destroy it on the thread that made it.
 class HEARTH_API PathRecorder {
  public:
+  /// Starts to record, with an empty list.
   PathRecorder();
   ~PathRecorder();
   PathRecorder(const PathRecorder&) = delete;
   PathRecorder& operator=(const PathRecorder&) = delete;
 
-  /// One for each forward call, in order. A call's backward takes the same path. The calls that a
-  /// checkpoint repeats are listed again where backward runs on this thread, as on the CPU.
+  /// Returns a report for each forward call, in order. A call's backward takes the same path. The
+  /// calls that a checkpoint repeats are listed again where backward runs on this thread, as on the
+  /// CPU.
   [[nodiscard]] const std::vector<PathReport>& reports() const { return recording_.reports; }
 
  private:

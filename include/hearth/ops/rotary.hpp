@@ -18,20 +18,28 @@ enum class RotaryPairs : std::uint8_t {
 
 /// Llama 3's stretching of the long wavelengths, for contexts longer than it was first trained on.
 struct Llama3Scaling {
-  double factor = 8;
+  double factor = 8;  ///< The lowest frequencies are divided by this.
+  /// A pair that makes fewer turns than this within `original_context` is stretched fully.
   double low_frequency_factor = 1;
+  /// A pair that makes more turns than this is left alone, and those in between are blended. It
+  /// must be above `low_frequency_factor`.
   double high_frequency_factor = 4;
-  int64_t original_context = 8192;
+  int64_t original_context = 8192;  ///< The length in tokens that the model was first trained on.
 
+  /// Two scalings are equal if all four numbers are.
   bool operator==(const Llama3Scaling&) const = default;
 };
 
+/// The options of `rotary_embedding`.
 struct RotaryOptions {
+  /// Pair i turns by `base^(-2i / D)` radians for each position. Hugging Face calls it
+  /// `rope_theta`.
   double base = 10000;
+  /// If set, it lowers the low frequencies that follow from `base`.
   std::optional<Llama3Scaling> scaling = std::nullopt;
   /// The position of each token: int64, [L], [1, L] or [B, L]. By default 0, 1, 2 and so on.
   at::Tensor positions = {};
-  /// Added to each position. With a cache, this is the number of tokens that it holds.
+  /// It is added to each position. With a cache, this is the number of tokens that it holds.
   int64_t offset = 0;
   /// Turns only the first so many heads and copies the others, so that packed queries, keys and
   /// values take one call. By default all.
@@ -46,7 +54,7 @@ struct RotaryOptions {
 HEARTH_API at::Tensor rotary_embedding(const at::Tensor& x, RotaryPairs pairs,
                                        const RotaryOptions& options = {});
 
-/// `base^(-2i / head_size)` for each pair i, after `scaling`: [head_size / 2], on the CPU.
+/// Returns `base^(-2i / head_size)` for each pair i, after `scaling`: [head_size / 2], on the CPU.
 HEARTH_API at::Tensor rotary_frequencies(int64_t head_size, double base = 10000,
                                          const std::optional<Llama3Scaling>& scaling = std::nullopt,
                                          at::ScalarType dtype = at::kFloat);

@@ -9,9 +9,10 @@
 
 namespace hearth {
 
-/// As a fan-out: every neighbour.
+/// As an entry of `SampleOptions::fanout`, it takes every incoming edge of a node.
 inline constexpr int64_t kAllNeighbors = -1;
 
+/// Says how much of a neighbourhood `sample_neighbors` and `NeighborSampler` draw.
 struct SampleOptions {
   /// The most incoming edges of a node in each hop, from the seed nodes outwards. Its length is the
   /// number of layers.
@@ -21,19 +22,21 @@ struct SampleOptions {
   bool plan_self_loops = false;
 };
 
-/// The nodes of a batch are numbered in the order in which they were found, so the seed nodes come
-/// first. Each block's nodes and edges are the first ones of the block before it.
+/// The sampled neighbourhood of some seed nodes, as one graph for each layer. The nodes of a batch
+/// are numbered in the order in which they were found, so the seed nodes come first. Each block's
+/// nodes and edges are the first ones of the block before it.
 struct HEARTH_API SampledBatch {
   /// A planned block for each layer, the first layer's first. It holds only what later layers need.
   std::vector<Graph> blocks;
   at::Tensor nodes;  ///< The whole graph's id of each source of the first block.
-  at::Tensor
-      edge_ids;  ///< If asked for, the whole graph's position of each edge of the first block.
+  /// With `with_edge_ids`, the whole graph's position of each edge of the first block.
+  at::Tensor edge_ids;
 
-  /// The ids of the nodes that the last layer gives results for.
+  /// Returns the ids of the nodes that the last layer gives results for.
   [[nodiscard]] at::Tensor seed_nodes() const {
     return nodes.narrow(0, 0, blocks.back().num_dst());
   }
+  /// Returns the batch on `device`. The blocks take their plans along.
   [[nodiscard]] SampledBatch to(c10::Device device) const;
 };
 

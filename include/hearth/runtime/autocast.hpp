@@ -10,6 +10,7 @@ namespace hearth {
 /// neither a change of a weight nor the type of a cast.
 class [[nodiscard]] AutocastGuard {
  public:
+  /// Throws for `Precision::Auto`, which only `HardwareManager::autocast` can resolve.
   AutocastGuard(c10::DeviceType device, Precision precision)
       : device_(device),
         was_enabled_(at::autocast::is_autocast_enabled(device)),

@@ -11,10 +11,12 @@ namespace hearth {
 
 /// Tensor memory on one device, in bytes.
 struct MemoryStats {
-  uint64_t allocated = 0;  ///< On the CPU: of tensors made since the process's first manager.
-  uint64_t peak = 0;       ///< The most allocated since `reset_peak_memory`. On MPS: the most seen.
-  uint64_t reserved = 0;   ///< Allocated, plus what the allocator keeps for reuse.
-  uint64_t limit = 0;      ///< The budget, or without one the device's memory.
+  /// Living tensors take this much. On the CPU, only those made since the process's first manager
+  /// count.
+  uint64_t allocated = 0;
+  uint64_t peak = 0;      ///< The most allocated since `reset_peak_memory`. On MPS: the most seen.
+  uint64_t reserved = 0;  ///< Allocated, plus what the allocator keeps for reuse.
+  uint64_t limit = 0;     ///< The budget, or without one the device's memory.
 };
 
 /// Probes the machine, decides the settings and applies them.
@@ -30,10 +32,13 @@ class HEARTH_API HardwareManager {
   HardwareManager(const HardwareManager&) = delete;
   HardwareManager& operator=(const HardwareManager&) = delete;
 
+  /// Returns the machine as it was probed when the manager was made.
   [[nodiscard]] const HardwareInfo& hardware() const { return hardware_; }
-  /// What took effect, and why.
+  /// Returns the settings that took effect, each with its reason.
   [[nodiscard]] const Settings& settings() const { return settings_; }
+  /// Returns the device that `prepare_model` and `prepare_data` move tensors to.
   [[nodiscard]] c10::Device device() const { return settings_.device.value; }
+  /// Returns the precision of `autocast`, which is never `Precision::Auto`.
   [[nodiscard]] Precision precision() const { return settings_.precision.value; }
 
   /// Moves the model to the device, and applies channels-last and gradient checkpointing if they
@@ -41,9 +46,9 @@ class HEARTH_API HardwareManager {
   /// made earlier stay valid.
   void prepare_model(torch::nn::Module& model) const;
 
-  /// A copy of `data` with its tensors placed like the model's. It takes tensors, graphs, anything
-  /// else with `to(device)`, `torch::data::Example`, and standard containers of these at any depth.
-  /// Copies from pinned memory are asynchronous.
+  /// Returns a copy of `data` with its tensors placed like the model's. It takes tensors, graphs,
+  /// anything else with `to(device)`, `torch::data::Example`, and standard containers of these at
+  /// any depth. Copies from pinned memory are asynchronous.
   template <class T>
   [[nodiscard]] T prepare_data(T data) const {
     placement().place(data);
@@ -57,10 +62,12 @@ class HEARTH_API HardwareManager {
   /// `TrainStep` adds clipping and accumulation.
   StepOutcome backward_and_step(const at::Tensor& loss, torch::optim::Optimizer& optimizer);
 
-  /// The scaler of `backward_and_step`. It is enabled under fp16 alone.
+  /// Returns the scaler of `backward_and_step`. It is enabled under fp16 alone.
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
 
+  /// Returns how much tensor memory is in use on the manager's device.
   [[nodiscard]] MemoryStats memory_stats() const;
+  /// Starts `MemoryStats::peak` afresh, from what is allocated now.
   void reset_peak_memory() const;
 
   /// Gives the memory that the allocator keeps for reuse back to the system.
@@ -69,8 +76,8 @@ class HEARTH_API HardwareManager {
   /// Waits for all work on the device. Call it before reading a clock.
   void synchronize() const;
 
-  /// The share of recent time in which the GPU was busy, from 0 to 1. Empty where that is unknown:
-  /// on the CPU, on MPS, and without NVML or ROCm SMI.
+  /// Returns the share of recent time in which the GPU was busy, from 0 to 1. It is empty where
+  /// that is unknown: on the CPU, on MPS, and without NVML, ROCm SMI or AMD SMI.
   [[nodiscard]] std::optional<double> utilization() const;
 
  private:

@@ -7,11 +7,12 @@
 
 namespace hearth {
 
-/// From a step's or a model's inputs to its loss or output.
+/// A function from a step's or a model's inputs to its loss or output.
 using TensorFunction = std::function<at::Tensor(const std::vector<at::Tensor>&)>;
 
+/// Says whether compilation took effect. Where it cannot, calls run uncompiled and do not throw.
 struct CompileReport {
-  bool applied = false;
+  bool applied = false;     ///< Whether the recorded graph or the traced model is in use.
   std::string reason = {};  ///< What was applied, or why nothing was.
 };
 
@@ -25,13 +26,14 @@ class HEARTH_API CompiledStep {
  public:
   /// The step must outlive this.
   CompiledStep(TrainStep& step, TensorFunction compute_loss);
+  /// Takes over the other's recording. Don't call the other afterwards.
   CompiledStep(CompiledStep&&) noexcept;
   ~CompiledStep();
 
-  /// `inputs` are on the step's device, and need no gradient.
+  /// Trains on one batch. `inputs` are on the step's device, and need no gradient.
   StepResult operator()(const std::vector<at::Tensor>& inputs);
 
-  /// As of the last call.
+  /// Says whether the step is replayed, as of the last call.
   [[nodiscard]] const CompileReport& report() const;
 
  private:
@@ -49,12 +51,14 @@ class HEARTH_API CompiledModel {
   /// `forward` uses `model`. Both it and the manager must outlive this, and the model's mode stays.
   CompiledModel(const HardwareManager& hardware, torch::nn::Module& model, TensorFunction forward,
                 const std::vector<at::Tensor>& example);
+  /// Takes over the other's trace. Don't call the other afterwards.
   CompiledModel(CompiledModel&&) noexcept;
   ~CompiledModel();
 
+  /// Returns `forward(inputs)`, from the trace where that applies.
   at::Tensor operator()(const std::vector<at::Tensor>& inputs);
 
-  /// As of the last call.
+  /// Says whether the trace is used, as of the last call.
   [[nodiscard]] const CompileReport& report() const;
 
  private:
@@ -62,12 +66,12 @@ class HEARTH_API CompiledModel {
   std::unique_ptr<State> state_;
 };
 
-/// For training.
+/// Makes a `CompiledStep`, for training. The step must outlive the result.
 inline CompiledStep compile_model(TrainStep& step, TensorFunction compute_loss) {
   return {step, std::move(compute_loss)};
 }
 
-/// For inference.
+/// Makes a `CompiledModel`, for inference. The manager and the model must outlive the result.
 inline CompiledModel compile_model(const HardwareManager& hardware, torch::nn::Module& model,
                                    TensorFunction forward, const std::vector<at::Tensor>& example) {
   return {hardware, model, std::move(forward), example};

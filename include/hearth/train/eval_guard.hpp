@@ -6,8 +6,9 @@
 
 namespace hearth {
 
+/// The options of `EvalGuard`.
 struct EvalOptions {
-  /// Of autocast. `Auto` is the manager's.
+  /// The precision of autocast within the scope. `Auto` takes the manager's.
   Precision precision = Precision::Auto;
   /// Whether LibTorch's default generators go back to where they were at the scope's start. Then
   /// training draws the same numbers however often you evaluate, and so do two scopes in a row.
@@ -24,7 +25,7 @@ struct EvalOptions {
 /// accumulation window and a compiled step go on as if nothing had happened. Guards nest.
 class HEARTH_API EvalGuard {
  public:
-  /// For the step's model and manager.
+  /// Evaluates the step's model, under the autocast of the step's manager.
   [[nodiscard]] explicit EvalGuard(const TrainStep& step, const EvalOptions& options = {})
       : EvalGuard(step.hardware(), step.model(), options) {}
   /// The model and its modules must outlive this.

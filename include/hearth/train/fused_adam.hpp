@@ -41,12 +41,14 @@ extern template class FusedAdamBase<torch::optim::AdamWOptions>;
 /// master weights. A step that throws changes nothing.
 class HEARTH_API FusedAdam : public detail::FusedAdamBase<torch::optim::AdamOptions> {
  public:
+  /// Takes parameters or parameter groups, and `AdamOptions`. Throws if an option is out of range.
   using FusedAdamBase::FusedAdamBase;
 };
 
-/// As `FusedAdam`, for `torch::optim::AdamW`.
+/// Works like `FusedAdam`, for `torch::optim::AdamW`.
 class HEARTH_API FusedAdamW : public detail::FusedAdamBase<torch::optim::AdamWOptions> {
  public:
+  /// Takes parameters or parameter groups, and `AdamWOptions`. Throws if an option is out of range.
   using FusedAdamBase::FusedAdamBase;
 };
 

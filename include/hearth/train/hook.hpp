@@ -10,9 +10,13 @@ namespace hearth {
 /// Keeps a function hooked in for as long as it, or a copy of it, lives.
 class [[nodiscard]] Hook {
  public:
+  /// Holds no function, until another hook is assigned to it.
   Hook() = default;
+  /// Shares in owning `function`. Hooks come from calls such as `TrainStep::on_step`, which use
+  /// this.
   explicit Hook(std::shared_ptr<const void> function) : function_(std::move(function)) {}
 
+  /// Lets go of the function, which is no longer called unless a copy of this hook holds it.
   void remove() { function_.reset(); }
 
  private:

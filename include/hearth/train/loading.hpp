@@ -10,9 +10,9 @@
 
 namespace hearth {
 
-/// `options` with workers for the processors that training leaves over, up to 8. Batches, their
-/// order and the last one stay as they were, and so does a number of workers that is already set.
-/// Each worker gets a copy of the dataset.
+/// Returns `options` with workers for the processors that training leaves over, up to 8. Batches,
+/// their order and the last one stay as they were, and so does a number of workers that is already
+/// set. Each worker gets a copy of the dataset.
 inline torch::data::DataLoaderOptions tune_loader(const HardwareInfo& hardware,
                                                   const Settings& settings,
                                                   torch::data::DataLoaderOptions options = {}) {
@@ -23,6 +23,7 @@ inline torch::data::DataLoaderOptions tune_loader(const HardwareInfo& hardware,
   return options.workers(workers).enforce_ordering(true);
 }
 
+/// Does the same for the manager's machine and settings.
 inline torch::data::DataLoaderOptions tune_loader(
     const HardwareManager& hardware, const torch::data::DataLoaderOptions& options = {}) {
   return tune_loader(hardware.hardware(), hardware.settings(), options);
@@ -45,7 +46,7 @@ class Prefetcher {
     if (detail::has_streams(hardware.device())) side_.emplace(hardware.device());
   }
 
-  /// Empty at the end.
+  /// Waits for the next batch and returns it. It returns no value at the end.
   std::optional<Batch> next() {
     if (!staged_) stage();
     if (side_) side_->join();
@@ -54,16 +55,21 @@ class Prefetcher {
     return batch;
   }
 
-  /// For one pass of a range-based for loop.
+  /// What `begin` returns, for one pass of a range-based for loop.
   struct Iterator {
+    /// Returns the current batch, which you may move from.
     Batch& operator*() { return *batch; }
+    /// Drops the current batch, and waits for the next.
     void operator++() { batch = owner->next(); }
+    /// Returns whether the source has run out.
     bool operator==(std::default_sentinel_t /*end*/) const { return !batch; }
 
-    Prefetcher* owner;
-    std::optional<Batch> batch;
+    Prefetcher* owner;           ///< The batches come from here.
+    std::optional<Batch> batch;  ///< The current batch. It has no value at the end.
   };
+  /// Takes the next batch at once, so a second loop goes on where the first one stopped.
   Iterator begin() { return {this, next()}; }
+  /// Returns what an iterator equals once the source has run out.
   std::default_sentinel_t end() const { return {}; }
 
  private:
@@ -91,7 +97,8 @@ class Prefetcher {
   detail::ReadAhead<Batch> loaded_;
 };
 
-/// One pass over a data loader or any other range, which must outlive the result:
+/// Makes a `Prefetcher` for one pass over a data loader or any other range, which must outlive the
+/// result:
 ///
 ///     for (auto& batch : hearth::prefetch(hw, *loader)) ...
 template <class Range>

@@ -8,10 +8,12 @@
 
 namespace hearth {
 
+/// Says which files `Metrics` writes, and how often.
 struct MetricsOptions {
-  /// The files are brought up to date after this many steps or seconds, whichever comes first.
-  /// Each time, the host waits for the device.
+  /// The files are brought up to date after this many steps. Each time, the host waits for the
+  /// device.
   int64_t flush_steps = 100;
+  /// They are also brought up to date after this many seconds, if that comes first.
   double flush_seconds = 30;
   /// Whether to write TensorBoard's event files beside `metrics.jsonl`.
   bool tensorboard = true;
@@ -39,7 +41,8 @@ class HEARTH_API Metrics {
   /// Adds a value to the step that is under way, or else to the last one. Several values of a tag
   /// in one step give their mean. A tag is any UTF-8 text but those that the step itself writes.
   void log(const std::string& tag, double value);
-  /// For a tensor of one element, on any device. It is copied there, and read at the next flush.
+  /// Does the same for a tensor of one element, on any device. It is copied there, and read at the
+  /// next flush.
   void log(const std::string& tag, const at::Tensor& value);
 
   /// Writes all values so far, and syncs the files. Saving a `TrainingState` of the step does too.

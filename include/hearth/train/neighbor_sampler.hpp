@@ -22,9 +22,10 @@ class NeighborSampler {
         seed_(batching.seed),
         batches_(count_of(seed_nodes_), batching) {}
 
+  /// Returns how many steps it takes to use each seed node once. It is the same on all ranks.
   [[nodiscard]] int64_t steps_per_epoch() const { return batches_.steps_per_epoch(); }
 
-  /// This rank's batch for a step, counted from 0 across epochs.
+  /// Returns this rank's batch for a step, counted from 0 across epochs.
   [[nodiscard]] SampledBatch sample(int64_t step) const {
     return sample_neighbors(graph_, seed_nodes_.index_select(0, batches_.indices(step)), sampling_,
                             detail::derived_seed(seed_, static_cast<uint64_t>(step)));

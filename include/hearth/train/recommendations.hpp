@@ -4,14 +4,15 @@
 
 namespace hearth {
 
+/// One thing that holds a model back, as `recommend` found it.
 struct Recommendation {
-  std::string topic;   ///< "memory", "threads", "precision" or "slow path"; more may come.
+  std::string topic;   ///< It is "memory", "threads", "precision" or "slow path". More may come.
   std::string fact;    ///< What was measured or probed.
   std::string advice;  ///< What to change.
 };
 
-/// What holds this model back on this machine; empty if nothing was found. It takes two real steps,
-/// restores everything that `TrainingState(step)` holds, and resets the peak memory.
+/// Returns what holds this model back on this machine, which may be nothing. It takes two real
+/// steps, restores everything that `TrainingState(step)` holds, and resets the peak memory.
 HEARTH_API std::vector<Recommendation> recommend(TrainStep& step,
                                                  const std::function<at::Tensor()>& compute_loss);
 

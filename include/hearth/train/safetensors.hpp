@@ -8,8 +8,10 @@
 
 namespace hearth {
 
+/// The whole content of a safetensors file.
 struct Safetensors {
-  TensorMap tensors = {};
+  TensorMap tensors = {};  ///< Each has the name that the file's header gives it.
+  /// The free text under the header's key `__metadata__`.
   std::map<std::string, std::string> metadata = {};
 };
 

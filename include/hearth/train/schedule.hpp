@@ -14,53 +14,65 @@ namespace detail {
 struct AppliedRates;
 }
 
+/// The options of `Schedule::cosine` and of `WarmupCosine`.
 struct WarmupCosineOptions {
-  int64_t warmup_steps = 0;
-  int64_t total_steps = 0;  ///< With the warm-up. Must be set.
-  double final_ratio = 0;   ///< The last learning rate, as a share of the peak.
+  int64_t warmup_steps = 0;  ///< The rate rises linearly during this many first steps.
+  int64_t total_steps = 0;   ///< The step at which the decay ends, counted from 0. It must be set.
+  double final_ratio = 0;    ///< The last learning rate, as a share of the peak.
 };
 
+/// The options of `Schedule::linear`, which are those of the cosine.
 using LinearDecayOptions = WarmupCosineOptions;
 
+/// The options of `Schedule::step`.
 struct StepDecayOptions {
-  int64_t warmup_steps = 0;
-  int64_t step_size = 0;  ///< The steps between two falls, counted from step 0. Must be set.
-  double gamma = 0.1;     ///< The factor of each fall.
+  int64_t warmup_steps = 0;  ///< The rate rises linearly during this many first steps.
+  int64_t step_size = 0;     ///< The steps between two falls, counted from step 0. Must be set.
+  double gamma = 0.1;  ///< Each fall multiplies the rate by this, which is above 0 and up to 1.
 };
 
+/// The options of `Schedule::warmup_stable_decay`.
 struct WarmupStableDecayOptions {
-  int64_t warmup_steps = 0;
-  int64_t total_steps = 0;  ///< With the warm-up and the decay. Must be set.
-  int64_t decay_steps = 0;  ///< The last ones. Must be set.
-  double final_ratio = 0;
+  int64_t warmup_steps = 0;  ///< The rate rises linearly during this many first steps.
+  int64_t total_steps = 0;   ///< All steps, with the warm-up and the decay. It must be set.
+  int64_t decay_steps = 0;   ///< The rate falls during this many last steps. It must be set.
+  double final_ratio = 0;    ///< The last learning rate, as a share of the peak.
 };
 
 /// The learning rate of each step, from 0, as a share of the peak. The built-in ones start with a
-/// linear warm-up, whose step `s` has (s + 1) / (warmup_steps + 1), and are constant past their
-/// end.
+/// linear warm-up, whose step `s` has (s + 1) / (warmup_steps + 1), and are constant past
+/// `total_steps`. They throw if an option is out of range.
 class HEARTH_API Schedule {
  public:
+  /// Stays at the peak after the warm-up.
   static Schedule constant(int64_t warmup_steps = 0);
+  /// Falls in a straight line after the warm-up, to `final_ratio` at `total_steps`.
   static Schedule linear(const LinearDecayOptions& options);
+  /// Falls along half a cosine wave after the warm-up, to `final_ratio` at `total_steps`.
   static Schedule cosine(const WarmupCosineOptions& options);
+  /// Multiplies the rate by `gamma` every `step_size` steps, without end.
   static Schedule step(const StepDecayOptions& options);
-  /// The decay is linear.
+  /// Stays at the peak after the warm-up, and then falls in a straight line to `final_ratio`.
   static Schedule warmup_stable_decay(const WarmupStableDecayOptions& options);
 
-  /// Your own function of the step. It runs on the host, which must wait to learn of a skipped
-  /// step.
+  /// Takes your own function of the step. It runs on the host, which must wait to learn of a
+  /// skipped step.
   template <class F>
     requires(!std::same_as<F, Schedule> && std::is_invocable_r_v<double, F&, int64_t>)
   Schedule(F share_at)  // NOLINT(google-explicit-constructor)
       : description_("a function"), on_host_(std::move(share_at)) {}
 
+  /// Returns the share of the peak for `step`. Throws if your function gives a negative share, or
+  /// one that is not finite.
   [[nodiscard]] double operator()(int64_t step) const;
 
-  /// For a step that is one floating-point number on any device. A built-in schedule stays there.
+  /// Does the same for a step that is one floating-point number on any device. A built-in schedule
+  /// computes it there, without waiting.
   [[nodiscard]] at::Tensor share_at(const at::Tensor& step) const;
+  /// Returns false for your own function, which only the host can evaluate.
   [[nodiscard]] bool is_built_in() const { return !on_host_; }
 
-  /// Its kind and options.
+  /// Returns the schedule's kind and options as text, or "a function" for your own.
   [[nodiscard]] const std::string& description() const { return description_; }
 
  private:
@@ -81,6 +93,7 @@ class HEARTH_API Schedule {
 /// the peak, which applies again once this is gone. For other optimizers it sets the options.
 class HEARTH_API Scheduler {
  public:
+  /// Applies the rate of step 0 at once. It warns if every group's learning rate is 0.
   Scheduler(torch::optim::Optimizer& optimizer, Schedule schedule);
   virtual ~Scheduler();
   Scheduler(const Scheduler&) = delete;
@@ -94,13 +107,16 @@ class HEARTH_API Scheduler {
   /// `StepOutcome`, is 1.
   void step(const at::Tensor& overflow = {});
 
-  /// The steps taken and not skipped. Waits for the device.
+  /// Returns the number of steps taken and not skipped. Waits for the device.
   [[nodiscard]] int64_t position() const { return steps_.item<int64_t>(); }
-  /// The rate of the next step. Waits for the device.
+  /// Returns a parameter group's rate for the next step. It waits for the device.
   [[nodiscard]] double learning_rate(size_t group = 0) const;
+  /// Returns the scheduler's own copy of the schedule that it was given.
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 
+  /// Returns the position as "steps" and each group's peak as "peaks", for a checkpoint.
   [[nodiscard]] TensorMap state_dict() const;
+  /// Restores both, and applies the rates. Throws if the number of parameter groups differs.
   void load_state_dict(const TensorMap& state);
 
  private:
@@ -118,6 +134,7 @@ class HEARTH_API Scheduler {
 /// A `Scheduler` of `Schedule::cosine`.
 class HEARTH_API WarmupCosine : public Scheduler {
  public:
+  /// Applies the rate of step 0 at once. Throws if an option is out of range.
   WarmupCosine(torch::optim::Optimizer& optimizer, const WarmupCosineOptions& options)
       : Scheduler(optimizer, Schedule::cosine(options)) {}
 };

@@ -5,13 +5,14 @@
 
 namespace hearth {
 
+/// The options of `ShardedSampler`. All but `rank` must be the same on all ranks.
 struct ShardedSamplerOptions {
-  int64_t global_batch_size = 1;  ///< Of all ranks together.
-  bool shuffle = true;            ///< Anew in each epoch.
-  uint64_t seed = 0;              ///< The same on all ranks.
+  int64_t global_batch_size = 1;  ///< The samples of one step, on all ranks together.
+  bool shuffle = true;            ///< Whether each epoch has a new random order.
+  uint64_t seed = 0;              ///< It decides the order of every epoch.
   bool drop_last = false;         ///< Leaves out an epoch's last batch if it is short.
-  int rank = 0;
-  int world_size = 1;
+  int rank = 0;                   ///< The rank whose share is wanted, from 0 to `world_size - 1`.
+  int world_size = 1;             ///< The number of ranks that share each batch.
 };
 
 /// Says which samples each step trains on. That follows from the step's number alone, so the number
@@ -21,11 +22,14 @@ struct ShardedSamplerOptions {
 /// one differ by at most one sample. A share can be empty; `TrainStep` takes that as weight 0.
 class HEARTH_API ShardedSampler {
  public:
+  /// Samples the indices from 0 to `samples - 1`. Throws if an option is out of range, or if there
+  /// would be no batch.
   ShardedSampler(int64_t samples, const ShardedSamplerOptions& options);
 
+  /// Returns the number of batches in an epoch. A short last one counts, unless `drop_last` is on.
   [[nodiscard]] int64_t steps_per_epoch() const;
 
-  /// This rank's samples for a step, counted from 0 across epochs: int64, on the CPU.
+  /// Returns this rank's samples for a step, counted from 0 across epochs: int64, on the CPU.
   [[nodiscard]] at::Tensor indices(int64_t step) const;
 
  private:

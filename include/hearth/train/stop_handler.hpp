@@ -21,9 +21,9 @@ class HEARTH_API StopHandler {
   /// Calls `save` once, on all ranks, within the call of `step` that ends the window. That may be
   /// `flush`, which ranks with uneven numbers of calls still owe each other after they stop.
   explicit StopHandler(TrainStep& step, std::function<void()> save = {});
-  /// For a loop without `TrainStep`, which calls `poll` itself.
+  /// Makes a handler for a loop without `TrainStep`, which calls `poll` itself.
   StopHandler();
-  /// The same on the ranks of a `ProcessGroup`.
+  /// Does the same on the ranks of a `ProcessGroup`.
   explicit StopHandler(Ranks& ranks);
 
   /// Puts back the earlier handlers, and passes on to them a signal that stopped nothing.
@@ -34,9 +34,10 @@ class HEARTH_API StopHandler {
   /// Looks for a signal now, saves if there is one, and returns `stopped()`. All ranks call it.
   bool poll();
 
-  /// The same on all ranks. It changes only at a step's end and in `poll`.
+  /// Returns whether the run should stop, which is the same on all ranks. It changes only at a
+  /// step's end and in `poll`.
   [[nodiscard]] bool stopped() const { return signal_ != 0; }
-  /// SIGTERM or SIGINT once `stopped()`, and 0 before.
+  /// Returns SIGTERM or SIGINT once `stopped()`, and 0 before.
   [[nodiscard]] int signal() const { return signal_; }
 
  private:

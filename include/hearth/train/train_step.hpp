@@ -21,15 +21,18 @@ struct StepEvents;
 class Window;
 }  // namespace detail
 
+/// The options of `TrainStep`. By default it steps on each call, without clipping or a schedule.
 struct TrainStepOptions {
   /// The largest joint 2-norm of the gradients, after unscaling. 0 clips nothing.
   double clip_norm = 0.0;
-  /// Calls in one window. The optimizer steps at its end, on the mean of their gradients.
+  /// The number of calls in one window. The optimizer steps at its end, on the mean of their
+  /// gradients.
   int64_t accumulation_steps = 1;
   /// Whether a gradient with Inf or NaN skips the step when there is no loss scaling, which always
   /// does so. By default only the CPU checks: on a GPU most optimizers would have to wait for it.
   std::optional<bool> skip_nonfinite = {};
-  /// Applies under fp16. Its `patience` also bounds the steps in a row that `skip_nonfinite` skips.
+  /// The options of loss scaling, which applies under fp16. Its `patience` also bounds the steps in
+  /// a row that `skip_nonfinite` skips.
   GradScalerOptions scaler = {};
   /// Short for an `lr_schedule` of `Schedule::cosine`.
   std::optional<WarmupCosineOptions> schedule = {};
@@ -37,17 +40,21 @@ struct TrainStepOptions {
   std::optional<Schedule> lr_schedule = {};
 };
 
-/// Reading a tensor's value waits for the device, so read only what you need.
+/// What one call of a `TrainStep` did. Reading a tensor's value waits for the device, so read only
+/// what you need.
 struct StepResult {
-  /// This rank's, detached and unscaled. Undefined for `flush` and weight 0.
+  /// This rank's loss, detached and unscaled. It is undefined for `flush` and for weight 0.
   at::Tensor loss = {};
-  at::Tensor grad_norm = {};  ///< Before clipping. Defined at a window's end, with `clip_norm` set.
-  bool window_ended = false;
-  at::Tensor overflow = {};  ///< 1 if the gradients held Inf or NaN. Undefined without a check.
+  /// The gradients' joint 2-norm before clipping. It is defined at a window's end, with `clip_norm`
+  /// set.
+  at::Tensor grad_norm = {};
+  bool window_ended = false;  ///< Whether this call ended a window, even if the step was skipped.
+  /// It is 1 if the gradients held Inf or NaN, and undefined without a check.
+  at::Tensor overflow = {};
 
-  /// Whether an overflow left the weights as they were.
+  /// Returns whether an overflow left the weights as they were.
   [[nodiscard]] bool skipped() const { return !StepOutcome{overflow}; }
-  /// Whether the optimizer stepped.
+  /// Returns whether the optimizer stepped.
   [[nodiscard]] bool stepped() const { return window_ended && !skipped(); }
 };
 
@@ -63,9 +70,9 @@ class HEARTH_API TrainStep {
   TrainStep(HardwareManager& hardware, torch::nn::Module& model, torch::optim::Optimizer& optimizer,
             const TrainStepOptions& options = {});
 
-  /// For a `DistributedDataParallel`. The gradients are averaged once a window, by the weights of
-  /// all ranks' calls. All ranks make this together, and get rank 0's values for the tensors that
-  /// only the optimizer holds.
+  /// Trains a `DistributedDataParallel`. The gradients are averaged once a window, by the weights
+  /// of all ranks' calls. All ranks make this together, and get rank 0's values for the tensors
+  /// that only the optimizer holds.
   TrainStep(HardwareManager& hardware, Replicas& model, torch::optim::Optimizer& optimizer,
             const TrainStepOptions& options = {});
 
@@ -111,36 +118,45 @@ class HEARTH_API TrainStep {
   /// everything that a `TrainingState` of the step holds.
   void rehearse(const std::function<void()>& trial);
 
-  /// For a graph of your own; `compile_model` uses these three. Empty if the step can be recorded.
+  /// Returns why a CUDA or HIP graph cannot record the step, or an empty string if it can. This and
+  /// the next two are for a graph of your own, and `compile_model` uses them.
   [[nodiscard]] std::string obstacle_to_replay() const;
   /// Launches the device's part of one step, and does not count it.
   StepResult record(const std::function<at::Tensor()>& compute_loss);
-  /// The host's part, after each replay of that: it counts the step, and calls the `on_step` hooks.
+  /// Does the host's part after each replay of `record`: it counts the step, and calls the
+  /// `on_step` hooks.
   void count_step(const StepResult& result);
 
   /// Changes the length of later windows. Throws while one is open.
   void set_accumulation_steps(int64_t calls);
 
-  /// Calls so far in the open window.
+  /// Returns the number of calls so far in the open window.
   [[nodiscard]] int64_t pending() const { return calls_; }
-  /// Windows that have ended, even skipped or empty. `TrainingState` saves and restores it.
+  /// Returns the number of windows that have ended, even skipped or empty. `TrainingState` saves
+  /// and restores it.
   [[nodiscard]] int64_t steps() const { return steps_; }
+  /// Sets what `steps` returns. It moves neither the schedule nor the optimizer.
   void set_steps(int64_t steps) { steps_ = steps; }
 
+  /// Returns the manager whose device and precision the step uses.
   [[nodiscard]] HardwareManager& hardware() const { return hardware_; }
+  /// Returns the module that is trained, and for a `DistributedDataParallel` the one within it.
   [[nodiscard]] torch::nn::Module& model() const { return model_; }
+  /// Returns the optimizer that the constructor was given.
   [[nodiscard]] torch::optim::Optimizer& optimizer() const { return optimizer_; }
+  /// Returns the step's own scaler, which is not the manager's. It is enabled under fp16 alone.
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
-  /// Throws unless the option `schedule` is set.
+  /// Returns the scheduler of the option `schedule`, and throws unless that is set.
   [[nodiscard]] WarmupCosine& schedule();
-  /// Of `schedule` or `lr_schedule`, or null.
+  /// Returns the scheduler of the option `schedule` or `lr_schedule`, or null without either.
   [[nodiscard]] Scheduler* scheduler() const { return scheduler_.get(); }
-  /// Each group's learning rate when this was made. Empty if the options hold none.
+  /// Returns each group's learning rate when this was made. Empty if the options hold none.
   [[nodiscard]] const std::vector<double>& first_rates() const { return first_rates_; }
-  /// From `set_lr_scheduler`, or null.
+  /// Returns what `set_lr_scheduler` was given, or null.
   [[nodiscard]] torch::optim::LRScheduler* lr_scheduler() const { return lr_scheduler_; }
-  /// The `ProcessGroup` that the step averages over, or null.
+  /// Returns the `ProcessGroup` that the step averages over, or null.
   [[nodiscard]] Ranks* ranks() const;
+  /// Returns the options, with any change that `set_accumulation_steps` made.
   [[nodiscard]] const TrainStepOptions& options() const { return options_; }
 
  private:

@@ -15,6 +15,7 @@ namespace detail {
 struct StatePart;
 }
 
+/// The options of `TrainingState::save`.
 struct SaveOptions {
   /// How many checkpoints to keep. The path is always the newest. For "run/a.safetensors", the
   /// earlier ones are "run/a.old-N.safetensors", where N counts up. With 1, no other file is
@@ -22,6 +23,7 @@ struct SaveOptions {
   int64_t keep = 1;
 };
 
+/// The options of `TrainingState::load` and `TrainingState::resume`.
 struct LoadOptions {
   /// Whether a setting that differs from the saved run's is an error, and not a warning.
   bool strict = false;
@@ -41,29 +43,37 @@ struct LoadOptions {
 /// read. Rank 0 writes, and any number of ranks can load.
 class HEARTH_API TrainingState {
  public:
+  /// Starts without parts, for a loop without `TrainStep` in one process.
   TrainingState() = default;
-  /// For a loop without `TrainStep` on the ranks of a `ProcessGroup`.
+  /// Starts without parts, for a loop without `TrainStep` on the ranks of a `ProcessGroup`.
   explicit TrainingState(Ranks& ranks) : ranks_(&ranks) {}
   /// Adds "model", "optimizer", "scaler", "steps" and, where the step has them, "schedule" and
   /// "lr_scheduler".
   explicit TrainingState(TrainStep& step);
 
-  /// A name holds no dot, and is used once.
+  /// Adds a module's parameters and buffers. In every `add`, a name holds no dot and is used once.
   TrainingState& add(const std::string& name, torch::nn::Module& module);
-  /// With its weights that are in no other part. An optimizer that is not one of LibTorch's or
-  /// Hearth's own classes must implement `save` and `load`.
+  /// Adds an optimizer's state, with its weights that are in no other part. An optimizer that is
+  /// not one of LibTorch's or Hearth's own classes must implement `save` and `load`.
   TrainingState& add(const std::string& name, torch::optim::Optimizer& optimizer);
-  /// Its count of steps. The rates are saved with the optimizer.
+  /// Adds a scheduler's count of steps. The rates are saved with the optimizer.
   TrainingState& add(const std::string& name, torch::optim::LRScheduler& scheduler);
+  /// Adds the scheduler's best metric so far, and its counts of steps.
   TrainingState& add(const std::string& name, torch::optim::ReduceLROnPlateauScheduler& scheduler);
+  /// Adds the scale and its counters, as in `GradScaler::State`.
   TrainingState& add(const std::string& name, GradScaler& scaler);
+  /// Adds the state of a random generator of your own.
   TrainingState& add(const std::string& name, const at::Generator& generator);
-  TrainingState& add(const std::string& name, at::Tensor& tensor);  ///< Loaded in place.
+  /// Adds a tensor, which must be defined. It is loaded in place.
+  TrainingState& add(const std::string& name, at::Tensor& tensor);
+  /// Adds a whole number, such as the epoch. `load` overwrites the variable.
   TrainingState& add(const std::string& name, int64_t& value);
+  /// Adds a real number, such as the best loss so far. `load` overwrites the variable.
   TrainingState& add(const std::string& name, double& value);
+  /// Adds a string. `load` overwrites the variable.
   TrainingState& add(const std::string& name, std::string& text);
 
-  /// Anything else, such as a `Scheduler` or your own type.
+  /// Adds anything else that has `state_dict` and `load_state_dict`, such as a `Scheduler`.
   template <class T>
     requires requires(T& part) { part.load_state_dict(TensorMap(part.state_dict())); }
   TrainingState& add(const std::string& name, T& part) {
@@ -74,20 +84,22 @@ class HEARTH_API TrainingState {
         [&part](const TensorMap& state) { part.load_state_dict(state); }, schedule);
   }
 
-  /// As `add`, for a part that each rank has its own of, such as a generator or a data position.
-  /// Otherwise all ranks get rank 0's back, and `save` warns where they differ.
+  /// Works like `add`, for a part that each rank has its own of, such as a generator or a data
+  /// position. Otherwise all ranks get rank 0's back, and `save` warns where they differ.
   template <class T>
   TrainingState& add_per_rank(const std::string& name, T&& part) {
     return add(name, std::forward<T>(part)).keep_per_rank(name);
   }
-  /// The same for a part that is there already, such as "optimizer". It passes through the ranks'
-  /// memory.
+  /// Does the same for a part that is there already, such as "optimizer". It passes through the
+  /// ranks' memory.
   TrainingState& keep_per_rank(const std::string& name);
 
-  /// A setting of your own, such as the context length. It is saved, and never restored: `load`
-  /// names it if the saved run had another value.
+  /// Notes a setting of your own, such as the context length. It is saved, and never restored:
+  /// `load` names it if the saved run had another value.
   TrainingState& note(const std::string& name, const std::string& value);
+  /// Notes a setting that is a real number, such as a dropout rate.
   TrainingState& note(const std::string& name, double value);
+  /// Notes a setting that is a whole number or a bool.
   template <std::integral T>
   TrainingState& note(const std::string& name, T value) {
     return note(name, std::to_string(value));
@@ -101,14 +113,14 @@ class HEARTH_API TrainingState {
   /// saved run's, and says which value holds.
   void load(const std::filesystem::path& path, const LoadOptions& options = {});
 
-  /// `load` if the file exists. Returns whether it did.
+  /// Calls `load` if the file exists, and returns whether it did.
   bool resume(const std::filesystem::path& path, const LoadOptions& options = {});
 
   /// Calls `trial`, then puts back all parts, the weights' gradients and the modules' modes, even
   /// if it threw. Meanwhile it keeps a copy of them in main memory.
   void preserve(const std::function<void()>& trial);
 
-  /// The `ProcessGroup` that saves and loads together, or null.
+  /// Returns the `ProcessGroup` that saves and loads together, or null.
   [[nodiscard]] Ranks* ranks() const { return step_ != nullptr ? step_->ranks() : ranks_; }
 
  private:

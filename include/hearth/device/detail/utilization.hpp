@@ -4,7 +4,8 @@
 
 namespace hearth::detail {
 
-/// From NVML or ROCm SMI, loaded on first use. Empty where the library or the figure is missing.
+/// From NVML, ROCm SMI or AMD SMI, loaded on first use. Empty where the library or the figure is
+/// missing.
 HEARTH_API std::optional<double> gpu_utilization(const AcceleratorInfo& card);
 
 }  // namespace hearth::detail
