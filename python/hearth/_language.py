@@ -50,7 +50,11 @@ def add_rms_norm(
 
 
 def mixed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` on the faster GEMM. Beside a float32 `x`, the weight may be in half precision."""
+    """`x @ weight.T + bias`, as `F.linear`.
+
+    Beside a float32 `x`, the weight and the bias may be stored in half precision. The product is
+    then in float32, and no float32 copy of the weight is kept for backward.
+    """
     return ops.mixed_linear(x, weight, bias)
 
 
@@ -58,9 +62,13 @@ class Llama3Scaling(NamedTuple):
     """Llama 3's stretching of the long wavelengths, for longer contexts."""
 
     factor: float = 8.0
+    """The lowest frequencies are divided by this."""
     low_frequency_factor: float = 1.0
+    """A pair that makes fewer turns than this within `original_context` is stretched fully."""
     high_frequency_factor: float = 4.0
+    """A pair that makes more turns than this is left alone, and those in between are blended."""
     original_context: int = 8192
+    """The length in tokens that the model was first trained on."""
 
 
 def rotary_embedding(

@@ -14,7 +14,9 @@ class PathReport(NamedTuple):
     """One call of an op."""
 
     op: str
+    """The op's name, as `force_path` takes it."""
     path: str
+    """The implementation that ran: "cpu", "gpu", "composite" or "libtorch"."""
     detail: str
     """The instruction set or the back end that ran, or the reason for a fallback."""
 

@@ -11,7 +11,10 @@ class FallbackWarning(UserWarning):
 
 @dataclass
 class PatchReport:
-    """Modules have their names from `named_modules`, where the model itself is ""."""
+    """What `patch` changed, and what it left alone. Print it for a summary.
+
+    Modules have their names from `named_modules`, where the model itself is "".
+    """
 
     replaced: dict[str, str] = field(default_factory=dict)
     """What now runs in each module that was changed."""
