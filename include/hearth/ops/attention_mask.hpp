@@ -22,6 +22,12 @@ enum class Alignment : std::uint8_t {
   TopLeft,      ///< The first query is at the first key, as in PyTorch's `is_causal`: p = i.
 };
 
+/// What a neighbourhood does where it would reach past an edge of the grid.
+enum class Border : std::uint8_t {
+  Clip,   ///< It is cut off, so that the query stays at its centre and sees fewer keys.
+  Shift,  ///< It moves inwards, so that every query sees as many keys, as in NATTEN.
+};
+
 /// Which keys each query sees. Below, `p` is a query's position among the keys and `j` a key.
 ///
 /// A mask is a rule, and fits any lengths that its own tensors allow. It copies its tensors and
@@ -52,6 +58,13 @@ class HEARTH_API AttentionMask {
 
   /// Keeps the last `width` keys of every `stride`, for all queries.
   static AttentionMask strided(int64_t stride, int64_t width = 1);
+
+  /// The tokens are the cells of a grid that is `grid_width` wide, row by row, as an image's
+  /// patches are. A query sees the `height` by `width` cells around its own; both sizes are odd.
+  /// Near an edge that rectangle is cut off, or with `Border::Shift` moved inwards. The number of
+  /// keys must be a multiple of `grid_width`.
+  static AttentionMask neighborhood_2d(int64_t grid_width, int64_t height, int64_t width,
+                                       Border border = Border::Clip);
 
   /// The tokens at these positions see all keys, and all queries see them.
   static AttentionMask global_tokens(std::vector<int64_t> positions);
