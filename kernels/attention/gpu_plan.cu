@@ -32,6 +32,7 @@ struct Mask {
       switch (step.kind) {
         case Step::Kind::Window: stack[0] = ask(step.window); break;
         case Step::Kind::Periodic: stack[0] = ask(step.periodic); break;
+        case Step::Kind::Neighborhood: stack[0] = ask(step.neighborhood); break;
         case Step::Kind::Global: stack[0] = ask(step.global); break;
         case Step::Kind::Documents: stack[0] = ask(step.documents); break;
         case Step::Kind::Padding: stack[0] = ask(step.padding); break;

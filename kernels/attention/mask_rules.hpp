@@ -108,6 +108,40 @@ struct Periodic {
   }
 };
 
+/// The tokens are the cells of a grid, row by row. A query sees a rectangle around its own cell.
+struct Neighborhood {
+  int64_t grid_width;
+  int64_t height;
+  int64_t width;
+  bool shifts;  ///< Whether a rectangle at an edge moves inwards. If not, it is cut off.
+
+  /// What a query at `center` sees along an axis of `cells` cells.
+  [[nodiscard]] HEARTH_INLINE Span seen(int64_t center, int64_t size, int64_t cells) const {
+    int64_t first = center - size / 2;
+    if (shifts) first = max<int64_t>(min(first, cells - size), 0);
+    return {max<int64_t>(first, 0), min(first + size, cells) - 1};
+  }
+  [[nodiscard]] HEARTH_INLINE Span rows_seen(const MaskPlane& plane, int64_t query) const {
+    return seen(plane.position(query) / grid_width, height, plane.keys / grid_width);
+  }
+  [[nodiscard]] HEARTH_INLINE Cover cover(const MaskPlane& plane, Span queries, Span keys) const {
+    const bool above = keys.last < rows_seen(plane, queries.first).first * grid_width;
+    const bool below = keys.first >= (rows_seen(plane, queries.last).last + 1) * grid_width;
+    return cover_from(above || below, /*all=*/false);
+  }
+  [[nodiscard]] HEARTH_INLINE uint64_t row(const MaskPlane& plane, int64_t query, Span keys) const {
+    const Span rows = rows_seen(plane, query);
+    const Span columns = seen(plane.position(query) % grid_width, width, grid_width);
+    const int64_t last_row = min(rows.last, keys.last / grid_width);
+    uint64_t bits = 0;
+    for (int64_t y = max(rows.first, keys.first / grid_width); y <= last_row; ++y) {
+      const int64_t start = y * grid_width - keys.first;
+      bits |= bit_span(start + columns.first, start + columns.last);
+    }
+    return bits;
+  }
+};
+
 /// The tokens at `positions` see all keys, and all queries see them.
 struct Global {
   const int64_t* positions;  ///< Ascending, each once.

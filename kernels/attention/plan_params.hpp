@@ -13,12 +13,23 @@ namespace hearth::kernels::planning {
 
 /// Pushes a rule's answer on a stack, or replaces the top two answers with their & or |.
 struct Step {
-  enum class Kind : uint8_t { Window, Periodic, Global, Documents, Padding, Array, And, Or };
+  enum class Kind : uint8_t {
+    Window,
+    Periodic,
+    Neighborhood,
+    Global,
+    Documents,
+    Padding,
+    Array,
+    And,
+    Or
+  };
 
   Kind kind;
   union {
     Window window;
     Periodic periodic;
+    Neighborhood neighborhood;
     Global global;
     Documents documents;
     Padding padding;

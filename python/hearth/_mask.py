@@ -13,10 +13,12 @@ from torch.nn.attention.flex_attention import create_mask
 from hearth._library import ops
 
 Alignment = Literal["bottom_right", "top_left"]
+Border = Literal["clip", "shift"]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 # The codes of src/ops/attention/encoded_mask.cpp.
 WINDOW, DILATED, STRIDED, GLOBAL_TOKENS, DOCUMENTS, KEY_PADDING, BLOCKS, AND, OR = range(9)
+NEIGHBORHOOD = 9
 NO_BOUND = 2**62
 
 
@@ -74,6 +76,20 @@ class AttentionMask:
     def strided(stride: int, width: int = 1) -> AttentionMask:
         """The last `width` keys of every `stride`, for all queries."""
         return AttentionMask()._set((STRIDED, stride, width))
+
+    @staticmethod
+    def neighborhood_2d(
+        grid_width: int, height: int, width: int, border: Border = "clip"
+    ) -> AttentionMask:
+        """A query sees the `height` by `width` cells around its own. Both sizes are odd.
+
+        The tokens are the cells of a grid, row by row, as an image's patches are. Near an edge
+        the rectangle is cut off, or with "shift" moved inwards, as in NATTEN.
+        """
+        if border not in ("clip", "shift"):
+            raise ValueError(f"AttentionMask: border is {border!r}; expected 'clip' or 'shift'")
+        steps = (NEIGHBORHOOD, grid_width, height, width, int(border == "shift"))
+        return AttentionMask()._set(steps)
 
     @staticmethod
     def global_tokens(positions: Sequence[int] | Tensor) -> AttentionMask:

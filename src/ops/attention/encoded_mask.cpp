@@ -19,6 +19,7 @@ enum class MaskCode : int64_t {  // NOLINT(performance-enum-size): any number ma
   Blocks,  ///< size
   And,
   Or,
+  Neighborhood,  ///< the grid's width, height, width, and whether it shifts at the border
 };
 
 class MaskDecoder {
@@ -62,6 +63,11 @@ class MaskDecoder {
       case MaskCode::Strided: {
         const at::IntArrayRef given = take(steps_, 2);
         return AttentionMask::strided(given[0], given[1]);
+      }
+      case MaskCode::Neighborhood: {
+        const at::IntArrayRef given = take(steps_, 4);
+        return AttentionMask::neighborhood_2d(given[0], given[1], given[2],
+                                              given[3] != 0 ? Border::Shift : Border::Clip);
       }
       case MaskCode::GlobalTokens:
         return AttentionMask::global_tokens(take(steps_, number()).vec());

@@ -103,6 +103,11 @@ AttentionMask AttentionMask::strided(int64_t stride, int64_t width) {
   return AttentionMask(detail::strided_rule(stride, width));
 }
 
+AttentionMask AttentionMask::neighborhood_2d(int64_t grid_width, int64_t height, int64_t width,
+                                             Border border) {
+  return AttentionMask(detail::neighborhood_rule(grid_width, height, width, border));
+}
+
 AttentionMask AttentionMask::global_tokens(std::vector<int64_t> positions) {
   return AttentionMask(detail::global_rule(std::move(positions)));
 }

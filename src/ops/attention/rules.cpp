@@ -94,6 +94,36 @@ struct PeriodicRule final : MaskRule {
   planning::Periodic runs;
 };
 
+struct NeighborhoodRule final : MaskRule {
+  explicit NeighborhoodRule(const planning::Neighborhood& shape) : shape(shape) {
+    signature = {static_cast<int64_t>(StepKind::Neighborhood), shape.grid_width, shape.height,
+                 shape.width, int64_t{shape.shifts}};
+  }
+
+  void check(int64_t queries, int64_t keys) const override {
+    TORCH_CHECK(keys % shape.grid_width == 0 && queries <= keys, "AttentionMask: the grid is ",
+                shape.grid_width, " cells wide, and there are ", queries, " queries and ", keys,
+                " keys; expected whole rows of keys, and no more queries than keys");
+  }
+  [[nodiscard]] BlockCounts count(int64_t queries, int64_t keys) const override {
+    // Two bounds on what a block of queries touches: whole rows of the grid, and a run of keys for
+    // each pair of a row of queries and a row of keys.
+    const int64_t query_rows = (kBlock - 1) / shape.grid_width + 2;
+    const int64_t height = std::min(shape.height, keys / shape.grid_width);
+    const int64_t width = std::min(shape.width, shape.grid_width);
+    const int64_t by_rows = blocks_in((query_rows + height - 1) * shape.grid_width) + 1;
+    const int64_t by_runs = query_rows * height * (blocks_in(kBlock + width - 1) + 1);
+    const int64_t kept = blocks_in(queries) * std::min({blocks_in(keys), by_rows, by_runs});
+    return {.kept = kept, .partial = kept, .likely = kept};
+  }
+  [[nodiscard]] std::unique_ptr<HostRule> for_host() const override { return host_rule(shape); }
+  void append_to(Program& program, c10::Device /*device*/) const override {
+    append(program, {.kind = StepKind::Neighborhood, .neighborhood = shape});
+  }
+
+  planning::Neighborhood shape;
+};
+
 struct GlobalRule final : MaskRule {
   /// `ascending` has each position once.
   explicit GlobalRule(const std::vector<int64_t>& ascending)
@@ -291,6 +321,16 @@ Rule strided_rule(int64_t stride, int64_t width) {
   TORCH_CHECK(width >= 1 && width <= stride, "AttentionMask: width is ", width,
               "; expected 1 to the stride, ", stride);
   return std::make_shared<PeriodicRule>(stride, width, /*follows_query=*/false);
+}
+
+Rule neighborhood_rule(int64_t grid_width, int64_t height, int64_t width, Border border) {
+  check_count("grid_width", grid_width);
+  check_count("height", height);
+  check_count("width", width);
+  TORCH_CHECK(height % 2 == 1 && width % 2 == 1, "AttentionMask: the neighbourhood is ", height,
+              " by ", width, "; expected odd sizes, so that the query is at its centre");
+  return std::make_shared<NeighborhoodRule>(
+      planning::Neighborhood{grid_width, height, width, border == Border::Shift});
 }
 
 Rule global_rule(std::vector<int64_t> positions) {
