@@ -16,8 +16,8 @@ struct RunFlags {
   hearth::ProcessGroupOptions group;
   std::optional<std::string> checkpoint;
   int64_t checkpoint_every = 200;
-  hearth::SaveOptions saving;
-  hearth::LoadOptions loading;
+  hearth::SaveStateOptions saving;
+  hearth::LoadStateOptions loading;
   std::optional<std::string> metrics;
   bool json = false;
 

@@ -43,8 +43,8 @@ inline int64_t context_of(const CausalLM& model, const Arguments& a) {
 }
 
 inline void check_in_vocabulary(int64_t id, const CausalLM& model, const Arguments& a) {
-  TORCH_CHECK(id < model->config().vocabulary, a.model, ": its tokenizer gives the id ", id,
-              ", but its model has only ", model->config().vocabulary, " tokens");
+  TORCH_CHECK(id < model->config().vocab_size, a.model, ": its tokenizer gives the id ", id,
+              ", but its model has only ", model->config().vocab_size, " tokens");
 }
 
 inline TextDataset read_data(const CausalLM& model, const Tokenizer& tokenizer,

@@ -89,7 +89,7 @@ class Batches {
   const hearth::HardwareManager& hw_;
   hearth::Graph graph_;
   FeatureScaler scaler_;
-  hearth::SampleOptions sampling_;
+  hearth::SampleNeighborsOptions sampling_;
   std::optional<hearth::NeighborSampler> sampler_;
   Batch whole_graph_;  ///< With this rank's share of the training nodes.
 };

@@ -12,7 +12,7 @@ struct CheckpointFile {
   uint32_t checksum = 0;
 };
 
-/// `keep` is that of `SaveOptions`.
+/// `keep` is that of `SaveStateOptions`.
 HEARTH_API void write_checkpoint(const std::filesystem::path& path, const TensorMap& tensors,
                                  int64_t keep = 1);
 

@@ -55,11 +55,12 @@ Schedule Schedule::cosine(const WarmupCosineOptions& options) {
           }};
 }
 
-Schedule Schedule::step(const StepDecayOptions& options) {
+Schedule Schedule::step_decay(const StepDecayOptions& options) {
   TORCH_CHECK(options.step_size >= 1 && options.gamma > 0 && options.gamma <= 1,
-              "Schedule::step: step_size is ", options.step_size, " and gamma is ", options.gamma,
-              "; expected at least 1, and a value above 0 and up to 1");
-  return {c10::str("Schedule::step with step_size ", options.step_size, ", gamma ", options.gamma),
+              "Schedule::step_decay: step_size is ", options.step_size, " and gamma is ",
+              options.gamma, "; expected at least 1, and a value above 0 and up to 1");
+  return {c10::str("Schedule::step_decay with step_size ", options.step_size, ", gamma ",
+                   options.gamma),
           options.warmup_steps, [options](const at::Tensor& step) {
             return at::full_like(step, options.gamma).pow_(step.div(options.step_size, "floor"));
           }};

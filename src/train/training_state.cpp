@@ -156,7 +156,7 @@ detail::RunSettings TrainingState::settings() const {
   return all;
 }
 
-void TrainingState::save(const std::filesystem::path& path, const SaveOptions& options) const {
+void TrainingState::save(const std::filesystem::path& path, const SaveStateOptions& options) const {
   check_window();
   TORCH_CHECK(options.keep >= 1, "TrainingState: keep is ", options.keep, "; expected at least 1");
   if (step_ != nullptr) detail::StepEvents::of(*step_).save_begins(*step_);
@@ -171,7 +171,7 @@ void TrainingState::save(const std::filesystem::path& path, const SaveOptions& o
   });
 }
 
-void TrainingState::load(const std::filesystem::path& path, const LoadOptions& options) {
+void TrainingState::load(const std::filesystem::path& path, const LoadStateOptions& options) {
   check_window();
   const std::string file = path.string();
   detail::CheckpointFile saved;
@@ -206,7 +206,7 @@ void TrainingState::load(const std::filesystem::path& path, const LoadOptions& o
     detail::log(LogLevel::Warning, c10::str(file, ": ", what, "; ", holds));
 }
 
-bool TrainingState::resume(const std::filesystem::path& path, const LoadOptions& options) {
+bool TrainingState::resume(const std::filesystem::path& path, const LoadStateOptions& options) {
   std::error_code error;
   // Any doubt, such as a folder that cannot be read, is for `load` to report.
   const bool absent =

@@ -11,7 +11,7 @@ namespace {
 using models::CausalLM;
 
 models::CausalLMConfig small_config() {
-  return {.vocabulary = 50,
+  return {.vocab_size = 50,
           .embed_dim = 16,
           .hidden_dim = 24,
           .layers = 2,

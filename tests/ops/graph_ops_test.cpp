@@ -77,7 +77,7 @@ GraphCall attention_call(const CaseLine& c, const Graph& graph, at::ScalarType d
   const auto call = [c, additive](const std::vector<Tensor>& in, const Graph& on) {
     const double dropout = c.number("dropout");
     const bool weights = c.flag("attention");
-    const GraphAttention result =
+    const GraphAttentionOutput result =
         additive ? gatv2_aggregate(in[0], in[1], in[2], on,
                                    {in[3], in[4], c.number("slope"), dropout, weights})
                  : transformer_aggregate(in[1], in[0], in[2], on,
@@ -172,13 +172,13 @@ TEST_P(GraphOps, GiveTheValuesWorkedOutByHand) {
   const Tensor logs = column({1, 2, 5}).log().unsqueeze(1);
   const Tensor weights = column({0.125, 0.25, 0.625});
   const Tensor ones = column({1, 1}).unsqueeze(1);
-  const GraphAttention dots = transformer_aggregate(ones, logs, column({8, 4, 16}).unsqueeze(1),
-                                                    graph, {.with_attention = true});
+  const GraphAttentionOutput dots = transformer_aggregate(
+      ones, logs, column({8, 4, 16}).unsqueeze(1), graph, {.with_attention = true});
   expect_route("transformer_aggregate");
   EXPECT_TRUE(close(dots.attention, weights));
   EXPECT_TRUE(close(dots.out.flatten(1), column({12, 0})));
-  const GraphAttention sums = gatv2_aggregate(-logs - 1, ones, column({-2}), graph,
-                                              {.negative_slope = 0.5, .with_attention = true});
+  const GraphAttentionOutput sums = gatv2_aggregate(
+      -logs - 1, ones, column({-2}), graph, {.negative_slope = 0.5, .with_attention = true});
   expect_route("gatv2_aggregate");
   EXPECT_TRUE(close(sums.attention, weights));
 }

@@ -74,11 +74,11 @@ TEST(Schedule, HasTheUsualShapes) {
       close(shares(Schedule::linear({1, 5, 0.2})), at::tensor({.5, 1., .8, .6, .4, .2, .2, .2})));
   EXPECT_TRUE(
       close(shares(Schedule::cosine({1, 4})), at::tensor({.5, 1., .75, .25, 0., 0., 0., 0.})));
-  EXPECT_TRUE(
-      close(shares(Schedule::step({1, 3, 0.5})), at::tensor({.5, 1., 1., .5, .5, .5, .25, .25})));
+  EXPECT_TRUE(close(shares(Schedule::step_decay({1, 3, 0.5})),
+                    at::tensor({.5, 1., 1., .5, .5, .5, .25, .25})));
   EXPECT_TRUE(close(shares(Schedule::warmup_stable_decay({1, 6, 2})),
                     at::tensor({.5, 1., 1., 1., 1., .5, 0., 0.})));
-  EXPECT_ERROR(Schedule::step({}), "step_size is 0");
+  EXPECT_ERROR(Schedule::step_decay({}), "step_size is 0");
   EXPECT_ERROR(Schedule::warmup_stable_decay({3, 6, 4}), "decay_steps is 4");
   EXPECT_ERROR(Schedule([](int64_t) { return -1.0; })(7), "gives -1 for step 7");
 }

@@ -22,7 +22,7 @@ enum class Family : std::uint8_t {
 struct CausalLMConfig {
   /// What a saved folder calls the model. The other fields alone decide what it computes.
   Family family = Family::Llama;
-  int64_t vocabulary = 0;  ///< The number of token ids. Like the next four sizes, it must be set.
+  int64_t vocab_size = 0;  ///< The number of token ids. Like the next four sizes, it must be set.
   int64_t embed_dim = 0;   ///< The width of each token between the blocks.
   int64_t hidden_dim = 0;  ///< The width of each FFN's gate, and of its up projection.
   int64_t layers = 0;      ///< The number of transformer blocks.

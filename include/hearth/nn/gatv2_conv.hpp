@@ -119,7 +119,7 @@ class HEARTH_API GATv2ConvImpl : public torch::nn::Cloneable<GATv2ConvImpl>, pub
     const std::array head_shape{options.heads(), options.out_channels()};
     const at::Tensor sources = projected[0].unflatten(1, head_shape);
     const at::Tensor targets = projects_once ? sources : projected[1].unflatten(1, head_shape);
-    const GraphAttention result =
+    const GraphAttentionOutput result =
         gatv2_aggregate(sources, targets, att.squeeze(0), edges.graph,
                         {.edge_attr = hearth::detail::in_full_precision(edges.attr, sources),
                          .edge_projection = edges.attr.defined() ? lin_edge->weight : at::Tensor(),

@@ -149,7 +149,7 @@ class HEARTH_API TransformerConvImpl : public torch::nn::Cloneable<TransformerCo
     const auto by_head = [&](size_t which) {
       return projected[which].unflatten(1, {options.heads(), options.out_channels()});
     };
-    const GraphAttention result =
+    const GraphAttentionOutput result =
         transformer_aggregate(by_head(Query), by_head(Key), by_head(Value), graph,
                               {.edge_attr = hearth::detail::in_full_precision(attr, projected[Key]),
                                .edge_projection = lin_edge ? lin_edge->weight : at::Tensor(),

@@ -11,7 +11,7 @@
 namespace hearth {
 
 /// The result of either aggregation. Backward reads both tensors, so don't change them in place.
-struct GraphAttention {
+struct GraphAttentionOutput {
   at::Tensor out;  ///< The new features: [Nd, H, C], and zero where a target has no edge.
   /// The attention weights, which are undefined without `with_attention`: [E, H] in the graph's
   /// edge order, differentiable, and float32 unless the features are float64.
@@ -37,9 +37,9 @@ struct GATv2AggregateOptions {
 ///
 /// `x_src` is [Ns, H, C], `x_dst` [Nd, H, C] and `att` [H, C]. `att` and the edges' tensors may be
 /// float32 beside half-precision features. No loops are added.
-HEARTH_API GraphAttention gatv2_aggregate(const at::Tensor& x_src, const at::Tensor& x_dst,
-                                          const at::Tensor& att, const Graph& graph,
-                                          const GATv2AggregateOptions& options = {});
+HEARTH_API GraphAttentionOutput gatv2_aggregate(const at::Tensor& x_src, const at::Tensor& x_dst,
+                                                const at::Tensor& att, const Graph& graph,
+                                                const GATv2AggregateOptions& options = {});
 
 /// The options of `transformer_aggregate`.
 struct TransformerAggregateOptions {
@@ -60,8 +60,8 @@ struct TransformerAggregateOptions {
 ///
 /// `query` is [Nd, H, C], and `key` and `value` are [Ns, H, C]. The edges' tensors may be float32
 /// beside half-precision features. No loops are added.
-HEARTH_API GraphAttention transformer_aggregate(const at::Tensor& query, const at::Tensor& key,
-                                                const at::Tensor& value, const Graph& graph,
-                                                const TransformerAggregateOptions& options = {});
+HEARTH_API GraphAttentionOutput
+transformer_aggregate(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                      const Graph& graph, const TransformerAggregateOptions& options = {});
 
 }  // namespace hearth

@@ -9,11 +9,11 @@
 
 namespace hearth {
 
-/// As an entry of `SampleOptions::fanout`, it takes every incoming edge of a node.
+/// As an entry of `SampleNeighborsOptions::fanout`, it takes every incoming edge of a node.
 inline constexpr int64_t kAllNeighbors = -1;
 
 /// Says how much of a neighbourhood `sample_neighbors` and `NeighborSampler` draw.
-struct SampleOptions {
+struct SampleNeighborsOptions {
   /// The most incoming edges of a node in each hop, from the seed nodes outwards. Its length is the
   /// number of layers.
   std::vector<int64_t> fanout = {};
@@ -44,7 +44,7 @@ struct HEARTH_API SampledBatch {
 /// follows the one that found it. The result depends on the arguments alone, whatever the number of
 /// threads. `graph` is on the CPU, and `seed_nodes` is a vector of distinct ids.
 HEARTH_API SampledBatch sample_neighbors(const Graph& graph, const at::Tensor& seed_nodes,
-                                         const SampleOptions& options, uint64_t seed);
+                                         const SampleNeighborsOptions& options, uint64_t seed);
 
 namespace detail {
 

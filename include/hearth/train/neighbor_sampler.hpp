@@ -13,7 +13,7 @@ namespace hearth {
 class NeighborSampler {
  public:
   /// `graph` is on the CPU, and `seed_nodes` holds the distinct ids of the nodes to train on.
-  NeighborSampler(Graph graph, const at::Tensor& seed_nodes, SampleOptions sampling,
+  NeighborSampler(Graph graph, const at::Tensor& seed_nodes, SampleNeighborsOptions sampling,
                   const ShardedSamplerOptions& batching)
       : graph_(std::move(graph)),
         seed_nodes_(
@@ -40,7 +40,7 @@ class NeighborSampler {
 
   Graph graph_;
   at::Tensor seed_nodes_;
-  SampleOptions sampling_;
+  SampleNeighborsOptions sampling_;
   uint64_t seed_;
   ShardedSampler batches_;
 };

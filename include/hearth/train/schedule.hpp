@@ -24,7 +24,7 @@ struct WarmupCosineOptions {
 /// The options of `Schedule::linear`, which are those of the cosine.
 using LinearDecayOptions = WarmupCosineOptions;
 
-/// The options of `Schedule::step`.
+/// The options of `Schedule::step_decay`.
 struct StepDecayOptions {
   int64_t warmup_steps = 0;  ///< The rate rises linearly during this many first steps.
   int64_t step_size = 0;     ///< The steps between two falls, counted from step 0. Must be set.
@@ -51,7 +51,7 @@ class HEARTH_API Schedule {
   /// Falls along half a cosine wave after the warm-up, to `final_ratio` at `total_steps`.
   static Schedule cosine(const WarmupCosineOptions& options);
   /// Multiplies the rate by `gamma` every `step_size` steps, without end.
-  static Schedule step(const StepDecayOptions& options);
+  static Schedule step_decay(const StepDecayOptions& options);
   /// Stays at the peak after the warm-up, and then falls in a straight line to `final_ratio`.
   static Schedule warmup_stable_decay(const WarmupStableDecayOptions& options);
 

@@ -16,7 +16,7 @@ struct StatePart;
 }
 
 /// The options of `TrainingState::save`.
-struct SaveOptions {
+struct SaveStateOptions {
   /// How many checkpoints to keep. The path is always the newest. For "run/a.safetensors", the
   /// earlier ones are "run/a.old-N.safetensors", where N counts up. With 1, no other file is
   /// touched.
@@ -24,7 +24,7 @@ struct SaveOptions {
 };
 
 /// The options of `TrainingState::load` and `TrainingState::resume`.
-struct LoadOptions {
+struct LoadStateOptions {
   /// Whether a setting that differs from the saved run's is an error, and not a warning.
   bool strict = false;
 };
@@ -106,15 +106,15 @@ class HEARTH_API TrainingState {
   }
 
   /// Replaces the file atomically, and syncs it. Throws within an accumulation window.
-  void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
+  void save(const std::filesystem::path& path, const SaveStateOptions& options = {}) const;
 
   /// Throws, and changes nothing, if the file is damaged, newer, or does not fit the parts. What
   /// the file holds beyond them is passed over. A warning names each setting that differs from the
   /// saved run's, and says which value holds.
-  void load(const std::filesystem::path& path, const LoadOptions& options = {});
+  void load(const std::filesystem::path& path, const LoadStateOptions& options = {});
 
   /// Calls `load` if the file exists, and returns whether it did.
-  bool resume(const std::filesystem::path& path, const LoadOptions& options = {});
+  bool resume(const std::filesystem::path& path, const LoadStateOptions& options = {});
 
   /// Calls `trial`, then puts back all parts, the weights' gradients and the modules' modes, even
   /// if it threw. Meanwhile it keeps a copy of them in main memory.

@@ -12,7 +12,7 @@ constexpr double kInitialDeviation = 0.02;
 /// Checks what the blocks do not, and fills in the defaults.
 CausalLMConfig completed(CausalLMConfig config) {
   const std::initializer_list<std::pair<const char*, int64_t>> sizes{
-      {"vocabulary", config.vocabulary},
+      {"vocab_size", config.vocab_size},
       {"embed_dim", config.embed_dim},
       {"hidden_dim", config.hidden_dim},
       {"layers", config.layers},
@@ -36,8 +36,8 @@ CausalLMConfig completed(CausalLMConfig config) {
   }
   if (!any_window) config.windows.clear();
   const int64_t pad_id = config.pad_id.value_or(0);
-  TORCH_CHECK(pad_id >= 0 && pad_id < config.vocabulary, "CausalLM: pad_id is ", pad_id,
-              "; expected 0 to ", config.vocabulary - 1);
+  TORCH_CHECK(pad_id >= 0 && pad_id < config.vocab_size, "CausalLM: pad_id is ", pad_id,
+              "; expected 0 to ", config.vocab_size - 1);
   return config;
 }
 
@@ -84,7 +84,7 @@ void CausalLMImpl::reset() {
   const auto for_norms = for_weights.dtype(c10::promoteTypes(empty_.dtype, at::kFloat));
   const auto table = [&](const char* name) {
     return register_parameter(name,
-                              at::empty({config_.vocabulary, config_.embed_dim}, for_weights));
+                              at::empty({config_.vocab_size, config_.embed_dim}, for_weights));
   };
   embedding = table("embedding");
   head = config_.tied_head ? embedding : table("head");
@@ -114,7 +114,7 @@ std::shared_ptr<torch::nn::Module> CausalLMImpl::clone(
 }
 
 void CausalLMImpl::pretty_print(std::ostream& stream) const {
-  stream << "hearth::models::CausalLM(vocabulary=" << config_.vocabulary << ")";
+  stream << "hearth::models::CausalLM(vocab_size=" << config_.vocab_size << ")";
 }
 
 std::optional<int64_t> CausalLMImpl::window_of(size_t layer) const {
@@ -131,7 +131,7 @@ at::Tensor CausalLMImpl::embed(const at::Tensor& ids) const {
   if (ids.is_cpu() && ids.numel() > 0) {
     const auto [least, most] = at::aminmax(ids);
     for (const int64_t id : {least.item<int64_t>(), most.item<int64_t>()})
-      detail::check_token_id("CausalLM", id, config_.vocabulary);
+      detail::check_token_id("CausalLM", id, config_.vocab_size);
   }
   return at::embedding(embedding, ids, config_.pad_id.value_or(-1)).to(norm_weight.scalar_type());
 }

@@ -16,7 +16,7 @@ using Windows = std::vector<std::optional<int64_t>>;
 struct FamilyFacts {
   std::string model_type;
   std::string architecture;
-  int64_t vocabulary;
+  int64_t vocab_size;
   int64_t hidden_dim;
   int64_t max_positions;
   std::optional<int64_t> key_heads;
@@ -98,7 +98,7 @@ Activation read_activation(const ConfigFields& fields) {
 void read_sizes(const ConfigFields& fields, CausalLMConfig& config) {
   const FamilyFacts& usual = facts_of(config.family);
   const auto size = [&](const char* name) { return fields.integer(name, 1, kMostChannels); };
-  config.vocabulary = size("vocab_size").value_or(usual.vocabulary);
+  config.vocab_size = size("vocab_size").value_or(usual.vocab_size);
   config.embed_dim = size("hidden_size").value_or(kUsualEmbedDim);
   config.hidden_dim = size("intermediate_size").value_or(usual.hidden_dim);
   config.layers = fields.integer("num_hidden_layers", 1, kMostLayers).value_or(kUsualLayers);
@@ -223,8 +223,8 @@ CausalLMConfig config_from(const ConfigFields& fields) {
   config.qk_norm = family == Family::Qwen3;
 
   // As in PyTorch's embedding, a negative id counts from the end.
-  config.pad_id = fields.integer("pad_token_id", -config.vocabulary, config.vocabulary - 1);
-  if (config.pad_id && *config.pad_id < 0) *config.pad_id += config.vocabulary;
+  config.pad_id = fields.integer("pad_token_id", -config.vocab_size, config.vocab_size - 1);
+  if (config.pad_id && *config.pad_id < 0) *config.pad_id += config.vocab_size;
   config.eos_ids = fields.has("eos_token_id") ? read_eos_ids(fields) : facts_of(family).eos_ids;
   return config;
 }
@@ -267,7 +267,7 @@ Json config_to_json(const CausalLMConfig& config) {
   Json json{
       {"model_type", facts.model_type},
       {"architectures", Json::array({facts.architecture})},
-      {"vocab_size", config.vocabulary},
+      {"vocab_size", config.vocab_size},
       {"hidden_size", config.embed_dim},
       {"intermediate_size", config.hidden_dim},
       {"num_hidden_layers", config.layers},

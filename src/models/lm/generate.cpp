@@ -62,7 +62,7 @@ std::vector<int64_t> generate(CausalLM& model, const std::vector<int64_t>& promp
   check_generate_options(options);
   TORCH_CHECK(!prompt.empty(), "generate: the prompt is empty; expected at least one token");
   for (const int64_t id : prompt)
-    detail::check_token_id("generate", id, model->config().vocabulary);
+    detail::check_token_id("generate", id, model->config().vocab_size);
   const std::vector<int64_t> stop_ids = options.stop_ids.value_or(model->config().eos_ids);
   std::optional<at::Generator> generator;
   if (options.seed) generator = at::detail::createCPUGenerator(*options.seed);

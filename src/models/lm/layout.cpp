@@ -88,11 +88,11 @@ std::string first_few(const char* label, std::vector<std::string> names) {
 }  // namespace
 
 Layout model_layout(const models::CausalLMConfig& config) {
-  Layout layout{{kEmbeddingName, {config.vocabulary, config.embed_dim}, "embedding"}};
+  Layout layout{{kEmbeddingName, {config.vocab_size, config.embed_dim}, "embedding"}};
   for (int64_t layer = 0; layer < config.layers; ++layer) place_layer(config, layer, layout);
   layout.push_back({"model.norm.weight", {config.embed_dim}, "norm_weight"});
   if (!config.tied_head)
-    layout.push_back({kHeadName, {config.vocabulary, config.embed_dim}, "head"});
+    layout.push_back({kHeadName, {config.vocab_size, config.embed_dim}, "head"});
   return layout;
 }
 

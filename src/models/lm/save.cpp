@@ -46,7 +46,7 @@ void check_model_folder(const std::filesystem::path& folder) {
 void check_matches_config(const models::CausalLM& model) {
   const models::CausalLMConfig& config = model->config();
   const auto parameters = model->named_parameters(/*recurse=*/false);
-  const std::array<int64_t, 2> shape{config.vocabulary, config.embed_dim};
+  const std::array<int64_t, 2> shape{config.vocab_size, config.embed_dim};
   for (const auto& [name, table] :
        {std::pair("embedding", model->embedding), {"head", model->head}}) {
     TORCH_CHECK(

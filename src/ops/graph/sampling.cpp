@@ -229,7 +229,7 @@ Tensor checked_seed_nodes(const char* who, const Graph& graph, const Tensor& see
 }  // namespace detail
 
 SampledBatch sample_neighbors(const Graph& graph, const at::Tensor& seed_nodes,
-                              const SampleOptions& options, uint64_t seed) {
+                              const SampleNeighborsOptions& options, uint64_t seed) {
   using at::Tensor;
   const c10::InferenceMode usable_in_training(false);
   const Tensor seeds =

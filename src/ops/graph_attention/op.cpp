@@ -171,9 +171,9 @@ TrialCall<EdgeAttention> EdgeAttention::trial() const {
 
 }  // namespace detail
 
-GraphAttention gatv2_aggregate(const at::Tensor& x_src, const at::Tensor& x_dst,
-                               const at::Tensor& att, const Graph& graph,
-                               const GATv2AggregateOptions& options) {
+GraphAttentionOutput gatv2_aggregate(const at::Tensor& x_src, const at::Tensor& x_dst,
+                                     const at::Tensor& att, const Graph& graph,
+                                     const GATv2AggregateOptions& options) {
   const auto [out, attention] =
       detail::kGatv2Op(x_src, x_dst, att, graph.plan(), detail::if_defined(options.edge_attr),
                        detail::if_defined(options.edge_projection), options.negative_slope,
@@ -181,9 +181,9 @@ GraphAttention gatv2_aggregate(const at::Tensor& x_src, const at::Tensor& x_dst,
   return {out, detail::or_undefined(attention)};
 }
 
-GraphAttention transformer_aggregate(const at::Tensor& query, const at::Tensor& key,
-                                     const at::Tensor& value, const Graph& graph,
-                                     const TransformerAggregateOptions& options) {
+GraphAttentionOutput transformer_aggregate(const at::Tensor& query, const at::Tensor& key,
+                                           const at::Tensor& value, const Graph& graph,
+                                           const TransformerAggregateOptions& options) {
   const auto [out, attention] =
       detail::kTransformerOp(query, key, value, graph.plan(), detail::if_defined(options.edge_attr),
                              detail::if_defined(options.edge_projection), options.scale,
