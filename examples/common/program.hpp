@@ -9,6 +9,18 @@
 
 namespace example {
 
+/// CLI11 2.1 would read a negative value of an unsigned option as a huge one.
+inline void refuse_negative_unsigned(CLI::App& app) {
+  const auto check = [](const std::string& value) {
+    return value.find('-') == std::string::npos ? "" : value + " is negative; expected 0 or more";
+  };
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_type_name().starts_with("UINT")) option->check(check);
+  }
+  for (CLI::App* command : app.get_subcommands(/*filter=*/nullptr))
+    refuse_negative_unsigned(*command);
+}
+
 /// Lets `define` add options and callbacks, then parses and runs. Returns the exit status: 2 for
 /// bad arguments and 1 for any other error, each reported on one line of standard error.
 inline int run_program(const char* name, const char* description, int argc, char** argv,
@@ -21,6 +33,7 @@ inline int run_program(const char* name, const char* description, int argc, char
     CLI::App app(description, name);
     app.option_defaults()->always_capture_default();
     define(app);
+    refuse_negative_unsigned(app);
     try {
       app.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
