@@ -57,6 +57,32 @@ TEST(AttentionMask, EachRuleKeepsWhatItsFormulaSays) {
   }
 }
 
+TEST(AttentionMask, ANeighborhoodIsARectangleOfTheGrid) {
+  // Whether two coordinates on an axis of `cells` are within a window of `size`.
+  const auto near = [](const Tensor& query, const Tensor& key, int64_t size, int64_t cells,
+                       Border border) {
+    Tensor first = query - size / 2;
+    if (border == Border::Shift) first = first.clamp(0, std::max<int64_t>(cells - size, 0));
+    return (key >= first) & (key < first + size);
+  };
+  for (const auto& [rows, columns, height, width] :
+       {std::array<int64_t, 4>{1, 1, 1, 1}, {20, 13, 7, 5}, {3, 70, 5, 9}, {90, 2, 3, 3}}) {
+    const int64_t keys = rows * columns;
+    for (const int64_t queries : {keys, keys / 3 + 1}) {
+      const Tensor p = at::arange(keys - queries, keys).unsqueeze(1);
+      const Tensor j = at::arange(keys);
+      for (const Border border : {Border::Clip, Border::Shift}) {
+        SCOPED_TRACE(c10::str(rows, " x ", columns, " cells, ", queries, " queries"));
+        const Tensor expected =
+            near(p.floor_divide(columns), j.floor_divide(columns), height, rows, border) &
+            near(p % columns, j % columns, width, columns, border);
+        const auto mask = AttentionMask::neighborhood_2d(columns, height, width, border);
+        EXPECT_TRUE(close(mask.to_dense(queries, keys)[0][0], expected, 0));
+      }
+    }
+  }
+}
+
 TEST(AttentionMask, DrawsItself) {
   EXPECT_EQ((AttentionMask::window(3, 0) | AttentionMask::global_tokens({0, 1})).picture(10, 10, 5),
             "10 x 10, 62% kept\n#####\n#+...\n##+..\n#+#+.\n#.+#+\n");
@@ -65,6 +91,8 @@ TEST(AttentionMask, DrawsItself) {
 TEST(AttentionMask, RefusesWhatDoesNotFit) {
   EXPECT_ERROR(AttentionMask::window(-1, 0), "a window reaches -1 keys");
   EXPECT_ERROR(AttentionMask::dilated(0), "step is 0");
+  EXPECT_ERROR(AttentionMask::neighborhood_2d(8, 3, 4), "3 by 4; expected odd sizes");
+  EXPECT_ERROR(AttentionMask::neighborhood_2d(8, 3, 3).density(20, 20), "whole rows of keys");
   EXPECT_ERROR(AttentionMask::documents(at::zeros({4})), "ids must be a tensor of integers");
   EXPECT_ERROR(AttentionMask::documents(at::zeros({4}, at::kLong)).density(5, 5), "4 document ids");
   EXPECT_ERROR(AttentionMask::key_padding(torch::tensor({2, 9})).density(5, 5), "lengths[1] is 9");

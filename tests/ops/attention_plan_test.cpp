@@ -3,6 +3,7 @@
 #include <hearth/ops/attention.hpp>
 #include <torch/autograd.h>
 
+#include <numeric>
 #include <random>
 
 #include "attention/plan_params.hpp"
@@ -68,7 +69,7 @@ class RandomMasks {
   }
 
   AttentionMask rule() {
-    switch (up_to(queries <= keys ? 9 : 7)) {
+    switch (up_to(queries <= keys ? 10 : 7)) {
       case 1: return AttentionMask::window(bound(), bound());
       case 2: return AttentionMask::window(bound(), 0, Alignment::TopLeft);
       case 3: return AttentionMask::dilated(length());
@@ -88,6 +89,10 @@ class RandomMasks {
             flips({one_or(2), one_or(3), rows, kernels::ceil_div(keys, size)}, share), size);
       }
       case 8: return AttentionMask::documents(flips({one_or(2), keys}, 0.01).cumsum(1));
+      case 9:
+        return AttentionMask::neighborhood_2d(std::gcd(keys, up_to(2) == 1 ? 60 : 64 * 63 * 65),
+                                              2 * up_to(6) - 1, 2 * up_to(6) - 1,
+                                              up_to(2) == 1 ? Border::Clip : Border::Shift);
       default: return AttentionMask::documents(flips({keys}, 0.02).cumsum(0).remainder(2));
     }
   }

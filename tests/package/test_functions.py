@@ -29,6 +29,15 @@ MASKS = {
     "top left": (lambda: AttentionMask.causal("top_left"), P - P[0] >= J),
     "window": (lambda: AttentionMask.window(20, 3), (J >= P - 20) & (J <= P + 3)),
     "dilated": (lambda: AttentionMask.dilated(3), (P - J) % 3 == 0),
+    "neighborhood": (
+        lambda: AttentionMask.neighborhood_2d(15, 3, 5),
+        ((P // 15 - J // 15).abs() <= 1) & ((P % 15 - J % 15).abs() <= 2),
+    ),
+    "shifted neighborhood": (
+        lambda: AttentionMask.neighborhood_2d(15, 3, 5, "shift"),
+        (((P // 15).clamp(1, 8) - J // 15).abs() <= 1)
+        & (((P % 15).clamp(2, 12) - J % 15).abs() <= 2),
+    ),
     "strided": (lambda: AttentionMask.strided(16, 2), J % 16 >= 14),
     "global": (lambda: AttentionMask.global_tokens([1, 99]), (J == 1) | (J == 99) | (P == 99)),
     "documents": (lambda: AttentionMask.documents(IDS), (IDS[:, P] == IDS[:, None])[:, None]),
@@ -94,6 +103,7 @@ def test_a_mask_describes_itself():
     ("call", "message"),
     [
         (lambda: AttentionMask.dilated(0), "step is 0"),
+        (lambda: AttentionMask.neighborhood_2d(8, 3, 3, "wrap"), "border is 'wrap'"),
         (lambda: AttentionMask.window(2.5, 0), "2.5 is no size"),
         (lambda: AttentionMask.global_tokens(torch.tensor([False, True])), "False is no size"),
         (lambda: AttentionMask.causal() and AttentionMask(), "no truth value"),
