@@ -35,6 +35,7 @@ hearth_add_test_objects(hearth_op_tests
   support/paths.cpp
   emulator/emulator_test.cpp
   ops/attention_extremes_test.cpp
+  ops/attention_packing_test.cpp
   ops/attention_range_test.cpp
   ops/attention_test.cpp
   ops/cross_entropy_test.cpp

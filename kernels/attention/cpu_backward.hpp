@@ -8,10 +8,16 @@
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
+/// For how many entries of a packed plan a thread holds dk and dv until it adds them to the sums.
+HEARTH_INLINE int64_t most_waiting_entries(const attention::Problem& p) {
+  if (!p.packed.exists()) return 0;
+  return shared_key_heads(p) > 0 ? p.packed.most_entries : 1;
+}
+
 HEARTH_INLINE int64_t backward_scratch_per_thread(const attention::Problem& p) {
   // As `BackwardWorker` takes them: q and g in two layouts each, dq, k and v.
   constexpr int kRowBuffers = 7;
-  return 2 * kBlockScores + kRowBuffers * kBlock * padded_width(p);
+  return 2 * kBlockScores + (kRowBuffers + 2 * most_waiting_entries(p)) * kBlock * padded_width(p);
 }
 
 /// The threads' own parts, and then the sums of the key heads that are in work at one time.
@@ -62,18 +68,36 @@ class BackwardWorker {
 
   /// Makes dq of a block of queries, and adds its share of dk and dv to the sums of its key head.
   void query_block(const QueryBlock& q, const KeySums<A>& sums) {
+    NextBlock<T> next(p_, q);
+    for (const attention::View* view : {&p_.q, &b_.grad_out, &b_.out, &b_.grad_q})
+      next.add_queries(*view);
+    next.add_keys(p_.k);
+    next.add_keys(p_.v);
     load_queries(q);
     fill_zeros(grad_q_columns_, size_);
-    const attention::BlockLists& lists = p_.plan.by_query;
-    const int64_t list = p_.plan.query_list(q.b, q.h, q.index);
-    for (int64_t entry = lists.offsets[list]; entry < lists.offsets[list + 1]; ++entry) {
-      k_.template load<T>(p_, q.b, q.h / p_.group(), lists.blocks[entry], key_rows_);
-      const BlockShape shape(p_.plan, lists.patterns[entry], k_.count, q.count);
-      compute_grad_scores(q, shape);
+    for (int64_t index = q.first_entry; index < q.end_entry; ++index) {
+      const KeyEntry entry(p_, index);
+      k_.template load<T>(p_, q, entry.keys, key_rows_);
+      const BlockShape shape(entry, q.count);
+      compute_grad_scores(q, shape, next.ahead);
       if (shape.unseen != 0) k_.keys = k_.without_hidden_nan(p_, k_.keys, shape.unseen, key_rows_);
-      add_weighted_rows(p_, shape, k_.keys, grad_scores_, grad_q_columns_);
-      sums.in_turn(q, lists.blocks[entry], [&] { add_to_keys(q, shape, sums); });
-      if (b_.grad_scores != nullptr) save_score_gradients(q, shape, entry);
+      add_weighted_rows(p_, shape, k_.keys, grad_scores_, grad_q_columns_, next.ahead);
+      if (!p_.packed.exists()) {
+        sums.in_turn(q, k_.first / kBlock, [&] {
+          key_gradients(q, shape, sums.from_key(k_.first), /*accumulate=*/true, next.ahead);
+        });
+      } else {
+        const KeyGradients<A> part = waiting(sums.is_shared() ? index - q.first_entry : 0);
+        key_gradients(q, shape, part, /*accumulate=*/false, next.ahead);
+        if (!sums.is_shared()) sums.add(entry.keys, part);
+      }
+      if (b_.grad_scores != nullptr) save_score_gradients(q, shape, index);
+    }
+    if (p_.packed.exists() && sums.is_shared()) {
+      sums.in_turn(q, [&] {
+        for (int64_t index = q.first_entry; index < q.end_entry; ++index)
+          sums.add(KeyEntry(p_, index).keys, waiting(index - q.first_entry));
+      });
     }
     store_query_rows<T>(p_, b_.grad_q, q, static_cast<A>(p_.scale), query_rows_, grad_q_columns_);
   }
@@ -82,34 +106,39 @@ class BackwardWorker {
   void load_queries(const QueryBlock& q) {
     load_query_rows<T>(p_, p_.q, q, static_cast<A>(p_.scale), query_rows_, query_columns_);
     load_query_rows<T>(p_, b_.grad_out, q, 1, grad_rows_, grad_columns_);
-    const A* stats =
-        static_cast<const A*>(b_.stats) + attention::kStats * p_.query_index(q.b, q.h, q.first);
     terms_ = {};
     if (WidthInLanes<T>::suits(p_, q)) fill_zeros(scores_, kBlockScores);  // for the idle lanes
     for (int i = 0; i < q.count; ++i) {
-      const T* out = b_.out.row<T>(q.b, q.h, q.first + i);
-      terms_.row_max[i] = stats[attention::kStats * i + attention::kRowMax];
-      terms_.normalizer[i] = stats[attention::kStats * i + attention::kNormalizer];
+      const T* out = b_.out.row<T>(q.b, q.h, q.at(i));
+      const A* stats =
+          static_cast<const A*>(b_.stats) + attention::kStats * p_.query_index(q.b, q.h, q.at(i));
+      terms_.row_max[i] = stats[attention::kRowMax];
+      terms_.normalizer[i] = stats[attention::kNormalizer];
       terms_.delta[i] = sum_over<A>(p_.width, [&](int64_t d, auto n) {
         return load<n>(out + d) * load<n>(grad_rows_ + i * stride_ + d);
       });
     }
   }
 
-  void compute_grad_scores(const QueryBlock& q, const BlockShape& shape) {
+  void compute_grad_scores(const QueryBlock& q, const BlockShape& shape, RowsAhead& ahead) {
     // The saved row maximum is right only for scores that are rounded as in forward.
     if (WidthInLanes<T>::suits(p_, q)) {
-      WidthInLanes<T>{p_, q, query_rows_, nullptr}.multiply_keys(k_, shape, scores_);
+      WidthInLanes<T>{p_, q, query_rows_, nullptr, ahead}.multiply_keys(k_, shape, scores_);
     } else {
-      dot_products(p_, shape, k_.keys, query_columns_, scores_);
+      dot_products(p_, shape, k_.keys, query_columns_, scores_, ahead);
     }
     apply_bias_and_mask<T>(p_, q, k_, shape, scores_);
-    dot_products(p_, shape, k_.values, grad_columns_, grad_scores_);
+    dot_products(p_, shape, k_.values, grad_columns_, grad_scores_, ahead);
     clear_rows(shape.unseen, grad_scores_, kBlock);
     score_gradients(p_, q, k_, shape, terms_, scores_, grad_scores_);
   }
 
-  void add_to_keys(const QueryBlock& q, const BlockShape& shape, const KeySums<A>& sums) {
+  [[nodiscard]] KeyGradients<A> waiting(int64_t slot) const {
+    return {waiting_ + 2 * slot * size_, waiting_ + (2 * slot + 1) * size_};
+  }
+
+  void key_gradients(const QueryBlock& q, const BlockShape& shape, KeyGradients<A> result,
+                     bool accumulate, RowsAhead& ahead) {
     for (const Rectangle& r : shape) {
       const auto add = [&](const A* scores, const A* from, A* to) {
         multiply<A>({.rows = r.key_end - r.key_begin,
@@ -120,12 +149,13 @@ class BackwardWorker {
                      .a_column = 1,
                      .b = from + r.query_begin * stride_,
                      .b_row = stride_,
-                     .c = to + (k_.first + r.key_begin) * stride_,
+                     .c = to + r.key_begin * stride_,
                      .c_row = stride_,
-                     .accumulate = true});
+                     .accumulate = accumulate,
+                     .ahead = &ahead});
       };
-      add(grad_scores_, query_rows_, sums.grad_k);
-      add(scores_, grad_rows_, sums.grad_v);
+      add(grad_scores_, query_rows_, result.k);
+      add(scores_, grad_rows_, result.v);
     }
   }
 
@@ -154,6 +184,7 @@ class BackwardWorker {
   A* grad_columns_ = arena_.take(size_);
   A* grad_q_columns_ = arena_.take(size_);
   A* key_rows_ = arena_.take(2 * size_);
+  A* waiting_ = arena_.take(2 * size_ * most_waiting_entries(p_));
   KeyBlock<A> k_;
 };
 
@@ -167,10 +198,10 @@ void attention_backward(const attention::Problem& p, const attention::Backward& 
   };
   const auto sums_in = [&](int64_t slot, int64_t head, bool shared) {
     A* const memory = static_cast<A*>(b.scratch) + threads * per_thread + slot * key_sums_size(p);
-    return KeySums<A>(p, head, memory, shared);
+    return KeySums<A>(p, b, head, memory, shared);
   };
   const int64_t steps = p.group() * p.query_blocks();
-  const int64_t shared_heads = p.batch * p.key_heads % threads;
+  const int64_t shared_heads = shared_key_heads(p);
   const int64_t whole_heads = p.batch * p.key_heads - shared_heads;
 
   parallel_tasks(whole_heads, [&](int64_t head, int thread) {
@@ -178,7 +209,7 @@ void attention_backward(const attention::Problem& p, const attention::Backward& 
     sums.clear();
     BackwardWorker<T> own = worker(thread);
     for (int64_t step = 0; step < steps; ++step) own.query_block(sums.queries_of(step), sums);
-    sums.template store<T>(b);
+    sums.template store<T>();
   });
 
   const auto shared_sums = [&](int64_t slot) { return sums_in(slot, whole_heads + slot, true); };
@@ -189,7 +220,7 @@ void attention_backward(const attention::Problem& p, const attention::Backward& 
     worker(thread).query_block(sums.queries_of(task / shared_heads), sums);
   });
   parallel_tasks(shared_heads,
-                 [&](int64_t slot, int /*thread*/) { shared_sums(slot).template store<T>(b); });
+                 [&](int64_t slot, int /*thread*/) { shared_sums(slot).template store<T>(); });
 }
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -5,17 +5,13 @@
 // and needs no sums across lanes, and keys and values enter the products as they lie in memory.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/cpu_walk.hpp"
 #include "platform/cpu/multiply.hpp"
 #include "platform/cpu/parallel.hpp"
-#include "platform/cpu/rows.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-using attention::kBlock;
-
-/// A block's empty parts are skipped in strips of this many keys or queries.
-inline constexpr int kStrip = kProductColumns;
+static_assert(kStrip % kProductColumns == 0);
 inline constexpr int64_t kBlockScores = int64_t{kBlock} * kBlock;
 
 HEARTH_INLINE int64_t padded_width(const attention::Problem& p) {
@@ -32,14 +28,12 @@ struct Rectangle {
 
 /// The part of a block that has to be computed, as rectangles of whole strips.
 struct BlockShape {
-  HEARTH_INLINE BlockShape(const attention::Plan& plan, int pattern, int key_count,
-                           int query_count) {
-    const int columns = round_up(query_count, kStrip);
-    if (pattern == attention::kFull) {
-      rectangles[count++] = {0, key_count, 0, columns};
+  HEARTH_INLINE BlockShape(const KeyEntry& entry, int query_count) : bits(entry.bits) {
+    const int key_count = entry.keys.count;
+    if (bits == nullptr) {
+      rectangles[count++] = {0, key_count, 0, round_up(query_count, kStrip)};
       return;
     }
-    bits = plan.bits + (attention::kPatternSides * int64_t{pattern} + attention::kByKey) * kBlock;
     for (int begin = 0; begin < key_count; begin += kStrip) {
       const int end = min(begin + kStrip, key_count);
       uint64_t seeing_queries = 0;
@@ -69,8 +63,8 @@ struct BlockShape {
 
   Rectangle rectangles[kBlock / kStrip] = {};
   int count = 0;
-  const uint64_t* bits = nullptr;  ///< For each key. Null where all are kept.
-  uint64_t unseen = 0;             ///< A bit for each key of the rectangles that no query sees.
+  const uint64_t* bits;  ///< For each key. Null where all are kept.
+  uint64_t unseen = 0;   ///< A bit for each key of the rectangles that no query sees.
 };
 
 /// Sets the rows whose bits are set in `which` to zero.
@@ -104,51 +98,28 @@ struct Arena {
   }
 };
 
-/// A block of queries of one head.
-struct QueryBlock {
-  HEARTH_INLINE QueryBlock(const attention::Problem& p, int64_t batch, int64_t head, int64_t block)
-      : b(batch),
-        h(head),
-        index(block),
-        first(block * kBlock),
-        count(static_cast<int>(min<int64_t>(p.queries - first, kBlock))),
-        mask(p.dropout) {
-    if (p.dropout.seed == nullptr) return;
-    for (int i = 0; i < kBlock; ++i) row_keys[i] = mask.row_key(p.query_index(b, h, first + i));
-  }
-
-  int64_t b;
-  int64_t h;
-  int64_t index;
-  int64_t first;
-  int count;
-  DropoutMask mask;
-  uint32_t row_keys[kBlock];  ///< Dropout's hash of each query.
-};
-
 /// A block of keys and their values, as dense rows of the accumulator type.
 template <class A>
-struct KeyBlock {
+struct KeyBlock : Rows {
   /// Copies the rows to `buffer`, unless they are fit to use where they are.
   template <class T>
-  HEARTH_INLINE void load(const attention::Problem& p, int64_t b, int64_t key_head, int64_t block,
+  HEARTH_INLINE void load(const attention::Problem& p, const QueryBlock& q, const Rows& which,
                           A* buffer) {
-    first = block * kBlock;
-    count = static_cast<int>(min<int64_t>(p.keys - first, kBlock));
+    static_cast<Rows&>(*this) = which;
     const int64_t stride = padded_width(p);
     const auto rows = [&](const attention::View& view, A* to) -> const A* {
-      const T* from = view.row<T>(b, key_head, first);
+      const T* head = view.row<T>(q.b, q.h / p.group(), 0);
       if constexpr (std::is_same_v<T, A>) {
-        if (view.row_stride == stride) return from;
+        if (listed == nullptr && view.row_stride == stride) return head + first * stride;
       }
-      copy_rows(from, view.row_stride, to, stride, count, p.width, A{1});
+      read(head, view.row_stride, to, stride, p.width, A{1});
       return to;
     };
     keys = rows(p.k, buffer);
     values = rows(p.v, buffer + kBlock * stride);
     if (p.dropout.seed == nullptr) return;
     const DropoutMask mask(p.dropout);
-    for (int j = 0; j < kBlock; ++j) column_keys[j] = mask.column_key(first + j);
+    for (int j = 0; j < count; ++j) column_keys[j] = mask.column_key(at(j));
   }
 
   /// Returns `rows`, which are `keys` or `values`, if those of the `unseen` keys are finite. If
@@ -173,8 +144,6 @@ struct KeyBlock {
     return buffer;
   }
 
-  int64_t first;
-  int count;
   const A* keys;
   const A* values;
   uint32_t column_keys[kBlock];  ///< Dropout's hash of each key.
@@ -189,7 +158,7 @@ template <class T>
   const int64_t stride = padded_width(p);
   const int padded = round_up(q.count, kStrip);
   if (padded != q.count || stride != p.width) fill_zeros(rows, padded * stride);
-  copy_rows(view.row<T>(q.b, q.h, q.first), view.row_stride, rows, stride, q.count, p.width, scale);
+  q.read(view.row<T>(q.b, q.h, 0), view.row_stride, rows, stride, p.width, scale);
   transpose(rows, stride, columns, kBlock, padded, stride);
 }
 
@@ -200,13 +169,13 @@ template <class T>
                                         Accumulator<T>* rows, const Accumulator<T>* columns) {
   const int64_t stride = padded_width(p);
   transpose(columns, kBlock, rows, stride, stride, round_up(q.count, kStrip));
-  copy_rows(rows, stride, view.row<T>(q.b, q.h, q.first), view.row_stride, q.count, p.width, scale);
+  q.write(rows, stride, view.row<T>(q.b, q.h, 0), view.row_stride, p.width, scale);
 }
 
 /// `scores` [key][query] = `rows` [key][width] times `columns` [width][query], within the shape.
 template <class A>
 HEARTH_INLINE void dot_products(const attention::Problem& p, const BlockShape& shape, const A* rows,
-                                const A* columns, A* scores) {
+                                const A* columns, A* scores, RowsAhead& ahead) {
   const int64_t stride = padded_width(p);
   for (const Rectangle& r : shape) {
     multiply<A>({.rows = r.key_end - r.key_begin,
@@ -218,14 +187,15 @@ HEARTH_INLINE void dot_products(const attention::Problem& p, const BlockShape& s
                  .b = columns + r.query_begin,
                  .b_row = kBlock,
                  .c = scores + r.key_begin * kBlock + r.query_begin,
-                 .c_row = kBlock});
+                 .c_row = kBlock,
+                 .ahead = &ahead});
   }
 }
 
 /// `columns` [width][query] += the transpose of `rows` [key][width], times `scores`.
 template <class A>
 HEARTH_INLINE void add_weighted_rows(const attention::Problem& p, const BlockShape& shape,
-                                     const A* rows, const A* scores, A* columns) {
+                                     const A* rows, const A* scores, A* columns, RowsAhead& ahead) {
   const int64_t stride = padded_width(p);
   for (const Rectangle& r : shape) {
     multiply<A>({.rows = p.width,
@@ -238,7 +208,8 @@ HEARTH_INLINE void add_weighted_rows(const attention::Problem& p, const BlockSha
                  .b_row = kBlock,
                  .c = columns + r.query_begin,
                  .c_row = kBlock,
-                 .accumulate = true});
+                 .accumulate = true,
+                 .ahead = &ahead});
   }
 }
 

@@ -63,7 +63,12 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
   constexpr int W = kLanes<A>;
   const int64_t size = padded_width(p) * kBlock;
   A* scores = arena.take(kBlockScores);
-  const Layout layout{p, q, arena.take(size), arena.take(size)};
+  NextBlock<T> next(p, q);
+  next.add_queries(p.q);
+  next.add_keys(p.k);
+  next.add_keys(p.v);
+  next.add_queries(f.out);
+  const Layout layout{p, q, arena.take(size), arena.take(size), next.ahead};
   A* rows = arena.take(2 * size);
   layout.load_queries(rows);
   fill_zeros(layout.output, size);
@@ -71,16 +76,15 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
     fill_zeros(scores, kBlockScores);  // for the idle lanes
   BlockSoftmax<A> softmax{};
 
-  const attention::BlockLists& lists = p.plan.by_query;
-  const int64_t list = p.plan.query_list(q.b, q.h, q.index);
   KeyBlock<A> k;
-  for (int64_t entry = lists.offsets[list]; entry < lists.offsets[list + 1]; ++entry) {
-    k.template load<T>(p, q.b, q.h / p.group(), lists.blocks[entry], rows);
-    const BlockShape shape(p.plan, lists.patterns[entry], k.count, q.count);
+  for (int64_t index = q.first_entry; index < q.end_entry; ++index) {
+    const KeyEntry entry(p, index);
+    k.template load<T>(p, q, entry.keys, rows);
+    const BlockShape shape(entry, q.count);
     layout.multiply_keys(k, shape, scores);
     apply_bias_and_mask<T>(p, q, k, shape, scores);
     advance_softmax(p, q, k, shape, softmax, scores);
-    layout.scale_output(softmax.factors);
+    if (index > q.first_entry) layout.scale_output(softmax.factors);
     if (shape.unseen != 0) k.values = k.without_hidden_nan(p, k.values, shape.unseen, rows + size);
     layout.add_values(k, shape, scores);
   }
@@ -92,10 +96,10 @@ void attend_block(const attention::Problem& p, const attention::Forward& f, cons
   }
   layout.scale_output(softmax.factors);
   layout.store_output(f.out, rows);
-  A* stats = static_cast<A*>(f.stats) + attention::kStats * p.query_index(q.b, q.h, q.first);
   for (int i = 0; i < q.count; ++i) {
-    stats[attention::kStats * i + attention::kRowMax] = row_maxima[i];
-    stats[attention::kStats * i + attention::kNormalizer] = softmax.factors[i];
+    A* stats = static_cast<A*>(f.stats) + attention::kStats * p.query_index(q.b, q.h, q.at(i));
+    stats[attention::kRowMax] = row_maxima[i];
+    stats[attention::kNormalizer] = softmax.factors[i];
   }
 }
 
@@ -109,8 +113,8 @@ HEARTH_INLINE void for_each_query_block(const attention::Problem& p, const F& bo
   constexpr int64_t kMostPerTask = 32;
   const int64_t per_task = min(total / (kTasksPerThread * thread_count()) + 1, kMostPerTask);
   parallel_tasks(ceil_div(total, per_task), [&](int64_t task, int thread) {
-    for (int64_t n = task * per_task; n < min((task + 1) * per_task, total); ++n) {
-      // n counts through [batch][head][block, from the last].
+    for (int64_t n = min((task + 1) * per_task, total) - 1; n >= task * per_task; --n) {
+      // n counts through [batch][head][block, from the last], so a task's own blocks ascend.
       body(QueryBlock(p, n / blocks / p.heads, n / blocks % p.heads, blocks - 1 - n % blocks),
            thread);
     }

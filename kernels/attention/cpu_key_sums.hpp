@@ -3,7 +3,8 @@
 // dk and dv of a key head are sums over steps, and a step is one block of queries of one head of
 // its group. While there is a key head for every thread, a thread takes a whole one. The key heads
 // that are left over are shared: a task is then one step, and the tasks take turns at each block of
-// keys in the order of the steps. So the sums have the same bits on any number of threads.
+// keys in the order of the steps. So the sums have the same bits on any number of threads. The keys
+// of a packed plan lie anywhere, so there a step has one turn, in which it adds all that it found.
 #pragma once
 
 #include "attention/cpu_block.hpp"
@@ -18,20 +19,60 @@ HEARTH_INLINE int64_t key_sums_size(const attention::Problem& p) {
   return 2 * p.keys * padded_width(p) + p.key_blocks() * kValuesPerTurn;
 }
 
-/// dk and dv of one key head while they are summed, each as [keys][padded width].
+HEARTH_INLINE int64_t shared_key_heads(const attention::Problem& p) {
+  return p.batch * p.key_heads % thread_count();
+}
+
+/// Rows of dk and of dv, each as [keys][padded width].
+template <class A>
+struct KeyGradients {
+  A* k;
+  A* v;
+};
+
+/// dk and dv of one key head while they are summed. That is in the results themselves if those have
+/// the same type and layout.
 template <class A>
 class KeySums {
  public:
   /// `head` counts through [batch][key head].
-  KeySums(const attention::Problem& p, int64_t head, A* memory, bool shared)
-      : grad_k(memory),
-        grad_v(memory + p.keys * padded_width(p)),
-        p_(p),
+  KeySums(const attention::Problem& p, const attention::Backward& b, int64_t head, A* memory,
+          bool shared)
+      : p_(p),
+        b_(b),
         batch_(head / p.key_heads),
         key_head_(head % p.key_heads),
-        shared_(shared) {}
+        shared_(shared),
+        sums_{memory, memory + p.keys * stride_},
+        turns_(memory + 2 * p.keys * stride_) {
+    if (in_place_)
+      sums_ = {b.grad_k.row<A>(batch_, key_head_, 0), b.grad_v.row<A>(batch_, key_head_, 0)};
+  }
 
-  void clear() const { fill_zeros(grad_k, key_sums_size(p_)); }
+  [[nodiscard]] bool is_shared() const { return shared_; }
+
+  void clear() const {
+    fill_zeros(sums_.k, p_.keys * stride_);
+    fill_zeros(sums_.v, p_.keys * stride_);
+    fill_zeros(turns_, p_.key_blocks() * kValuesPerTurn);
+  }
+
+  [[nodiscard]] KeyGradients<A> from_key(int64_t key) const {
+    return {sums_.k + key * stride_, sums_.v + key * stride_};
+  }
+
+  /// Adds the consecutive rows of `part` to the sums of `keys`.
+  [[gnu::noinline]] void add(const Rows keys, const KeyGradients<A> part) const {
+    constexpr int W = kLanes<A>;
+    const int64_t stride = stride_;
+    for (int j = 0; j < keys.count; ++j) {
+      const KeyGradients<A> to = from_key(keys.at(j));
+      for (int64_t d = 0; d < stride; d += W) {
+        HEARTH_ISA::store(to.k + d, load<W>(to.k + d) + load<W>(part.k + j * stride + d));
+        HEARTH_ISA::store(to.v + d, load<W>(to.v + d) + load<W>(part.v + j * stride + d));
+      }
+    }
+  }
 
   [[nodiscard]] QueryBlock queries_of(int64_t step) const {
     const int64_t blocks = p_.query_blocks();
@@ -41,27 +82,36 @@ class KeySums {
   /// Calls `add` once every earlier step that sees this block of keys has added to it.
   template <class F>
   HEARTH_INLINE void in_turn(const QueryBlock& q, int64_t key_block, const F& add) const {
-    auto* const turn = reinterpret_cast<int64_t*>(grad_v + p_.keys * padded_width(p_) +
-                                                  key_block * kValuesPerTurn);
-    if (shared_) wait_for_turn(turn, steps_before(q, key_block));
-    add();
-    if (shared_) end_turn(turn);
+    if (!shared_) return add();
+    take_turn(key_block, steps_before(q, key_block), add);
+  }
+
+  /// Calls `add` once every earlier step has had its one turn.
+  template <class F>
+  HEARTH_INLINE void in_turn(const QueryBlock& q, const F& add) const {
+    take_turn(0, q.h % p_.group() * p_.query_blocks() + q.index, add);
   }
 
   template <class T>
-  void store(const attention::Backward& b) const {
+  void store() const {
+    if (in_place_) return;
     const auto write = [&](const A* from, const attention::View& to) {
-      copy_rows(from, padded_width(p_), to.row<T>(batch_, key_head_, 0), to.row_stride, p_.keys,
-                p_.width, A{1});
+      copy_rows(from, stride_, to.row<T>(batch_, key_head_, 0), to.row_stride, p_.keys, p_.width,
+                A{1});
     };
-    write(grad_k, b.grad_k);
-    write(grad_v, b.grad_v);
+    write(sums_.k, b_.grad_k);
+    write(sums_.v, b_.grad_v);
   }
 
-  A* grad_k;
-  A* grad_v;
-
  private:
+  template <class F>
+  HEARTH_INLINE void take_turn(int64_t counter, int64_t mine, const F& add) const {
+    auto* const turn = reinterpret_cast<int64_t*>(turns_ + counter * kValuesPerTurn);
+    wait_for_turn(turn, mine);
+    add();
+    end_turn(turn);
+  }
+
   /// How many steps before that of `q` see this block of keys.
   [[nodiscard]] int64_t steps_before(const QueryBlock& q, int64_t key_block) const {
     const attention::Plan& plan = p_.plan;
@@ -87,9 +137,16 @@ class KeySums {
   }
 
   const attention::Problem& p_;
+  const attention::Backward& b_;
   int64_t batch_;
   int64_t key_head_;
   bool shared_;
+  int64_t stride_ = padded_width(p_);
+  bool in_place_ = (p_.dtype == DType::Float32 || p_.dtype == DType::Float64) &&
+                   p_.width == stride_ && b_.grad_k.row_stride == stride_ &&
+                   b_.grad_v.row_stride == stride_;
+  KeyGradients<A> sums_;
+  A* turns_;
 };
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

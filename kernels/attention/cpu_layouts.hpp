@@ -13,7 +13,7 @@ struct QueriesInLanes {
   }
 
   HEARTH_INLINE void multiply_keys(const KeyBlock<A>& k, const BlockShape& shape, A* scores) const {
-    dot_products(p, shape, k.keys, queries, scores);
+    dot_products(p, shape, k.keys, queries, scores, ahead);
   }
 
   HEARTH_INLINE void scale_output(const A* factors) const {
@@ -27,7 +27,7 @@ struct QueriesInLanes {
 
   HEARTH_INLINE void add_values(const KeyBlock<A>& k, const BlockShape& shape,
                                 const A* scores) const {
-    add_weighted_rows(p, shape, k.values, scores, output);
+    add_weighted_rows(p, shape, k.values, scores, output, ahead);
   }
 
   HEARTH_INLINE void store_output(const attention::View& out, A* spare) const {
@@ -38,6 +38,7 @@ struct QueriesInLanes {
   const QueryBlock& q;
   A* queries;
   A* output;
+  RowsAhead& ahead;
 };
 
 /// For a few queries, as in decoding, which would leave most lanes idle: [query][width]. Its dot
@@ -53,8 +54,8 @@ struct WidthInLanes {
   }
 
   HEARTH_INLINE void load_queries(A* /*spare*/) const {
-    copy_rows(p.q.row<T>(q.b, q.h, q.first), p.q.row_stride, queries, padded_width(p), q.count,
-              p.width, static_cast<A>(p.scale));
+    q.read(p.q.row<T>(q.b, q.h, 0), p.q.row_stride, queries, padded_width(p), p.width,
+           static_cast<A>(p.scale));
   }
 
   [[gnu::noinline]] void multiply_keys(const KeyBlock<A>& k, const BlockShape& shape,
@@ -115,14 +116,14 @@ struct WidthInLanes {
   }
 
   HEARTH_INLINE void store_output(const attention::View& out, A* /*spare*/) const {
-    copy_rows(output, p.width, out.row<T>(q.b, q.h, q.first), out.row_stride, q.count, p.width,
-              A{1});
+    q.write(output, p.width, out.row<T>(q.b, q.h, 0), out.row_stride, p.width, A{1});
   }
 
   const attention::Problem& p;
   const QueryBlock& q;
   A* queries;
   A* output;
+  RowsAhead& ahead;
 };
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

@@ -21,6 +21,8 @@ namespace hearth::kernels::attention {
 
 /// Queries and keys go in blocks of this many, so that one word holds a row of a block's mask.
 inline constexpr int kBlock = 64;
+/// The CPU skips the empty parts of a block in strips of this many queries or keys.
+inline constexpr int kStrip = 16;
 inline constexpr int kMaxGpuHeadSize = 256;
 /// A GPU counts queries, keys and the entries of a plan in 32 bits.
 inline constexpr int64_t kMaxGpuLength = 1 << 30;
@@ -76,6 +78,22 @@ struct Plan {
   }
 };
 
+/// Fills a list of keys that has fewer than `kBlock`.
+inline constexpr int32_t kNoKey = -1;
+
+/// The same mask as a `Plan`, with its entries packed into fewer, fuller blocks. Its blocks of
+/// queries are cut from another order of the queries, and an entry is up to `kBlock` keys from
+/// anywhere. Within one list of entries, no key comes twice.
+struct PackedPlan {
+  const int32_t* query_order = nullptr;  ///< [planes, queries]. Null if there is no such plan.
+  BlockLists by_query;                   ///< Its `blocks` are indices into `key_lists`.
+  const int32_t* key_lists = nullptr;    ///< [lists, kBlock]
+  const uint64_t* bits = nullptr;        ///< [patterns, kBlock]: for each key, a bit for each query
+  int64_t most_entries = 0;              ///< Of one block of queries.
+
+  [[nodiscard]] HEARTH_INLINE bool exists() const { return query_order != nullptr; }
+};
+
 /// [batch, heads, length, width], with the last dimension dense. Strides count elements.
 struct View {
   void* data = nullptr;
@@ -107,7 +125,8 @@ struct Problem {
   View bias;  ///< Its data may be null, and any stride 0.
   int64_t bias_key_stride = 0;
   double scale = 1;
-  DropoutRate dropout;  ///< The mask's row is `query_index`, and its column the key.
+  DropoutRate dropout;     ///< The mask's row is `query_index`, and its column the key.
+  PackedPlan packed = {};  ///< The CPU follows this one if it exists. There is then no bias.
 
   /// How many query heads share a key head.
   [[nodiscard]] HEARTH_INLINE int64_t group() const { return heads / key_heads; }

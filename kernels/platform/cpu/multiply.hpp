@@ -13,12 +13,22 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 /// The width of the widest panel, in vectors. Six rows of it take three quarters of the registers.
 inline constexpr int kTileVectors = kVectorRegisters / 8;
 
+/// Asks for about as many cache lines as memory delivers during one tile.
+HEARTH_INLINE void prefetch_some(RowsAhead& rows) {
+  constexpr int64_t kBytesPerTile = 12 * int64_t{kCacheLineBytes};
+  for (int64_t asked = 0; asked < kBytesPerTile && rows.next != rows.end; ++rows.next) {
+    for (int64_t at = 0; at < rows.row_bytes; at += kCacheLineBytes, asked += kCacheLineBytes)
+      prefetch(static_cast<const char*>(*rows.next) + at);
+  }
+}
+
 template <class A, int Rows, int Vectors>
 HEARTH_INLINE void multiply_tile(const Product<A>& p, int64_t row, int64_t column) {
   constexpr int W = kLanes<A>;
   const A* a = p.a + row * p.a_row;
   const A* b = p.b + column;
   A* c = p.c + row * p.c_row + column;
+  if (p.ahead != nullptr) prefetch_some(*p.ahead);
   // The tile of C reaches the cache while the products are summed.
 #pragma GCC unroll 12
   for (int r = 0; r < Rows; ++r) {

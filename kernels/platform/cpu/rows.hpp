@@ -12,12 +12,16 @@ HEARTH_INLINE void fill_zeros(A* data, int64_t count) {
 
 /// `to = from * scale`, converting between a storage type and its accumulator type.
 template <class From, class To>
+HEARTH_INLINE void copy_row(const From* from, To* to, int64_t columns, Accumulator<From> scale) {
+  for_each_vector<Accumulator<From>>(
+      columns, [&](int64_t c, auto width) { store(to + c, load<width>(from + c) * scale); });
+}
+
+template <class From, class To>
 [[gnu::noinline]] void copy_rows(const From* from, int64_t from_stride, To* to, int64_t to_stride,
                                  int64_t rows, int64_t columns, Accumulator<From> scale) {
-  for (int64_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
-    for_each_vector<Accumulator<From>>(
-        columns, [&](int64_t c, auto width) { store(to + c, load<width>(from + c) * scale); });
-  }
+  for (int64_t row = 0; row < rows; ++row)
+    copy_row(from + row * from_stride, to + row * to_stride, columns, scale);
 }
 
 /// a[0], b[0], a[1], b[1], ... from the lower (`Half` = 0) or the upper (1) half of each.

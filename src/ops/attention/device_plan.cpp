@@ -32,8 +32,10 @@ Rule trial_rule(int64_t keys) {
   std::vector<int64_t> ids(keys);
   std::fill(ids.begin() + keys * 3 / 4, ids.end(), 1);
   const Rule layout = array_rule(on_host({1, 0, 1}).to(at::kBool).view({1, 3}), 70, /*copy=*/false);
+  const Rule scattered = either(both(dilated_rule(7), layout),
+                                neighborhood_rule(/*grid_width=*/20, 5, 3, Border::Shift));
   return both(
-      either(either(documents_rule(on_host(ids)), global_rule({1})), both(dilated_rule(7), layout)),
+      either(either(documents_rule(on_host(ids)), global_rule({1})), scattered),
       both(window_rule(140, 70, Alignment::BottomRight), padding_rule(on_host({keys, keys / 4}))));
 }
 
@@ -119,6 +121,7 @@ std::vector<Tensor> plan_on_device(const MaskRule& rule, int64_t queries, int64_
   flags.cumsum_(0, at::kInt);
   launch.kernels().planning->list(program, flags.const_data_ptr<int32_t>(), arrays,
                                   launch.stream());
+  plan.push_back(at::empty({0}, longs));  // Only the CPU kernel has a packed plan.
   MaskPlan::append_facts(plan, rule, queries, keys, rule.band(queries, keys));
   return plan;
 }

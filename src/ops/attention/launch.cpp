@@ -4,6 +4,7 @@
 #include <ATen/ops/searchsorted.h>
 
 #include "ops/attention/attention.hpp"
+#include "ops/attention/packed_plan.hpp"
 
 namespace hearth::detail {
 namespace {
@@ -107,6 +108,9 @@ class KernelCall {
                 .bias_key_stride = bias_.defined() ? bias_.stride(3) : 0,
                 .scale = a.scale,
                 .dropout = dropout_rate({"sparse_attention", "q", q_}, a.dropout_p, a.seed)};
+    // A bias lies in the caller's order of queries and keys, and so does its gradient.
+    if (launch.path() == Path::CpuKernel && !bias_.defined())
+      problem_.packed = packed_arrays(plan.packed());
     record_stream(a.plan);
     const int64_t longest = std::max({problem_.queries, problem_.keys, problem_.plan.entries});
     TORCH_CHECK(launch.path() != Path::GpuKernel || longest <= kernels::attention::kMaxGpuLength,

@@ -38,6 +38,7 @@ void MaskPlan::append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int
                             int64_t keys, const std::optional<Band>& band) {
   std::array<int64_t, kFactCount> sizes{0, rule.batch, rule.heads, queries, keys};
   sizes[BitWords] = plan[kBits].size(0);
+  sizes[PackedWords] = plan[kPacked].size(0);
   if (band) {  // Shifted to be positive; see `Fact`.
     sizes[Low] = band->low + queries + 1;
     sizes[High] = band->high + queries + 1;
@@ -49,7 +50,8 @@ void MaskPlan::append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int
 
 std::vector<int64_t> MaskPlan::data_dependent_sizes(at::TensorList plan) {
   const Tensor& facts = plan[kFacts];
-  return {plan[Blocks].size(0), facts.size(BitWords), facts.size(Low), facts.size(High)};
+  return {plan[Blocks].size(0), facts.size(BitWords), facts.size(Low), facts.size(High),
+          facts.size(PackedWords)};
 }
 
 std::vector<Tensor> MaskPlan::empty(const Tensor& like, c10::SymIntArrayRef mask_sizes,
@@ -60,6 +62,7 @@ std::vector<Tensor> MaskPlan::empty(const Tensor& like, c10::SymIntArrayRef mask
   facts[BitWords] = data_dependent[1];
   facts[Low] = data_dependent[2];
   facts[High] = data_dependent[3];
+  facts[PackedWords] = data_dependent[4];
   const auto array = [&](const c10::SymInt& size, at::ScalarType type) {
     return like.new_empty_symint({size}, type);
   };
@@ -69,7 +72,7 @@ std::vector<Tensor> MaskPlan::empty(const Tensor& like, c10::SymIntArrayRef mask
     plan.insert(plan.end(),
                 {array(lists + 1, at::kLong), array(entries, at::kInt), array(entries, at::kInt)});
   }
-  plan.push_back(array(facts[BitWords], at::kLong));
+  for (const Fact words : {BitWords, PackedWords}) plan.push_back(array(facts[words], at::kLong));
   plan.push_back(
       like.new_empty_strided_symint(facts, std::array<c10::SymInt, kFactCount>{}, at::kLong));
   return plan;
@@ -120,11 +123,11 @@ MaskPlan::MaskPlan(const ArgumentCheck& check, at::TensorList tensors) : tensors
   }
   for (const Side side : {ByQuery, ByKey}) {
     const c10::SymInt lists = batch() * heads() * blocks_in(side == ByQuery ? queries() : keys());
-    TORCH_CHECK(get(side, Offsets).sym_size(0) == lists + 1 &&
-                    get(side, Blocks).sym_size(0) == entries() &&
-                    get(side, Patterns).sym_size(0) == entries() &&
-                    bits().sym_size(0) == fact(BitWords) && fact(Zero) == 0,
-                check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
+    TORCH_CHECK(
+        get(side, Offsets).sym_size(0) == lists + 1 && get(side, Blocks).sym_size(0) == entries() &&
+            get(side, Patterns).sym_size(0) == entries() && bits().sym_size(0) == fact(BitWords) &&
+            packed().sym_size(0) == fact(PackedWords) && fact(Zero) == 0,
+        check.op(), ": the sizes of the plan's tensors disagree", kAdvice);
   }
 }
 

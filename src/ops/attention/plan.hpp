@@ -46,8 +46,9 @@ class MaskPlan {
   static void append_facts(std::vector<Tensor>& plan, const MaskRule& rule, int64_t queries,
                            int64_t keys, const std::optional<Band>& band);
 
-  /// For `TracedPlanner`: the entries, the words of bits, and the band's two ends.
-  static constexpr int64_t kDataDependentSizes = 4;
+  /// For `TracedPlanner`: the entries, the words of bits, the band's two ends, and the words of the
+  /// packed plan.
+  static constexpr int64_t kDataDependentSizes = 5;
   static std::vector<int64_t> data_dependent_sizes(at::TensorList plan);
   /// A plan without values, for a mask of [batch, heads, queries, keys].
   static std::vector<Tensor> empty(const Tensor& like, c10::SymIntArrayRef mask_sizes,
@@ -57,6 +58,8 @@ class MaskPlan {
     return tensors_[static_cast<size_t>(side) * kArrays + array];
   }
   [[nodiscard]] const Tensor& bits() const { return tensors_[kBits]; }
+  /// From `pack_plan`, and empty if there is none.
+  [[nodiscard]] const Tensor& packed() const { return tensors_[kPacked]; }
   [[nodiscard]] c10::SymInt entries() const { return get(ByQuery, Blocks).sym_size(0); }
   [[nodiscard]] c10::SymInt batch() const { return fact(Batch); }
   [[nodiscard]] c10::SymInt heads() const { return fact(Heads); }
@@ -81,13 +84,25 @@ class MaskPlan {
 
  private:
   static constexpr size_t kBits = size_t{2} * kArrays;
+  static constexpr size_t kPacked = kBits + 1;
   /// The last tensor has no elements. Its sizes carry the plan's integers, the facts, since an op
   /// takes a plan as a list of tensors, and the host can read sizes without waiting for a device.
-  static constexpr size_t kFacts = kBits + 1;
+  static constexpr size_t kFacts = kPacked + 1;
 
   /// The dimensions of that tensor. `Zero` keeps it empty. Sizes cannot be negative, so a band's
   /// `Low` and `High` are stored plus `queries() + 1`, and 0 means that there is no band.
-  enum Fact : uint8_t { Zero, Batch, Heads, Queries, Keys, Low, High, BitWords, kFactCount };
+  enum Fact : uint8_t {
+    Zero,
+    Batch,
+    Heads,
+    Queries,
+    Keys,
+    Low,
+    High,
+    BitWords,
+    PackedWords,
+    kFactCount
+  };
 
   [[nodiscard]] c10::SymInt fact(Fact index) const { return tensors_[kFacts].sym_size(index); }
 
