@@ -14,6 +14,7 @@ from benchmarks.harness import Setup, Table, Work, check_same, speedup, with_gra
 from benchmarks.library import hearth, ops
 
 BATCH, HEADS, WINDOW = 2, 8, 256
+GRID = 48  # the side of the image whose patches the 2-D neighbourhoods are on
 
 WINDOW_MASK = hearth.AttentionMask.window(WINDOW - 1, 0)
 
@@ -167,69 +168,113 @@ def named_shapes(setup: Setup) -> None:
         )
 
 
-def sweep(setup: Setup) -> None:
-    """Useful work is six products, or 12 x head size operations, for each kept entry."""
+def in_neighborhood(size: int) -> Rule:
+    def rule(i: Tensor, j: Tensor) -> Tensor:
+        rows, columns = i // GRID - j // GRID, i % GRID - j % GRID
+        return (rows.abs() <= size // 2) & (columns.abs() <= size // 2)
+
+    return rule
+
+
+@dataclass
+class Case:
+    name: str
+    rule: Rule
+    length: int
+    width: int = 64
+    named: Any = None  # the same mask as an AttentionMask's own rule, to time beside the tensor
+
+
+def sweep_cases(setup: Setup) -> list[Case]:
+    masks = hearth.AttentionMask
     documents = torch.rand(4096, device=setup.device).lt(1 / 400).cumsum(0)
     layout = (
         torch.rand(128, 128, device=setup.device).lt(0.1)
         | torch.eye(128, device=setup.device).bool()
     )
-    cases: list[tuple[str, Rule, int, int]] = [
-        ("causal window of 256", in_window, 4096, 64),
-        ("causal", lambda i, j: j <= i, 2048, 64),
-        ("window of 32 each way", lambda i, j: (i - j).abs() <= 32, 4096, 64),
-        (
+
+    def at_random(share: float) -> Rule:
+        return lambda i, j: torch.rand(len(j), len(j), device=j.device).lt(share) | (i == j)
+
+    return [
+        Case("causal window of 256", in_window, 4096, named=WINDOW_MASK),
+        Case("causal", lambda i, j: j <= i, 2048),
+        Case("window of 32 each way", lambda i, j: (i - j).abs() <= 32, 4096),
+        Case(
             "window of 1,024, dilated by 4",
             lambda i, j: ((i - j).abs() < 512) & ((i - j) % 4 == 0),
             2048,
-            64,
+            named=masks.window(511, 511) & masks.dilated(4),
         ),
-        (
-            "window, and 16 keys of every 256",
-            lambda i, j: in_window(i, j) | (j % 256 >= 240),
-            4096,
-            64,
+        Case(
+            "causal window of 1,400, dilated by 7",
+            lambda i, j: (j <= i) & (i - j < 1400) & ((i - j) % 7 == 0),
+            3001,
         ),
-        ("window, and 8 global tokens", lambda i, j: in_window(i, j) | (i < 8) | (j < 8), 4096, 64),
-        (
-            "causal packed documents",
-            lambda i, j: (j <= i) & (documents[i] == documents[j]),
-            4096,
-            64,
-        ),
-        ("key padding to 60%", lambda i, j: j < 0.6 * len(j), 2048, 64),
-        ("10% of blocks of 32", lambda i, j: layout[i // 32, j // 32], 4096, 64),
-        ("50% at random", lambda i, j: torch.rand(len(j), len(j), device=j.device) < 0.5, 1024, 64),
         *(
-            ("causal window of 256", in_window, length, width)
+            Case(
+                f"{size} x {size} neighbourhood on {GRID} x {GRID}",
+                in_neighborhood(size),
+                GRID * GRID,
+                named=masks.neighborhood_2d(GRID, size, size),
+            )
+            for size in (13, 7)
+        ),
+        Case("window, and 16 keys of 256", lambda i, j: in_window(i, j) | (j % 256 >= 240), 4096),
+        Case("window, and 8 global tokens", lambda i, j: in_window(i, j) | (i < 8) | (j < 8), 4096),
+        Case("causal documents", lambda i, j: (j <= i) & (documents[i] == documents[j]), 4096),
+        Case("key padding to 60%", lambda i, j: j < 0.6 * len(j), 2048),
+        Case("10% of blocks of 32", lambda i, j: layout[i // 32, j // 32], 4096),
+        Case("50% at random", at_random(0.5), 1024),
+        Case("1% at random", at_random(0.01), 2048),
+        *(
+            Case("causal window of 256", in_window, length, width)
             for length, width in [(4096, 16), (3001, 32), (1000, 80), (2049, 128)]
         ),
     ]
+
+
+def sweep(setup: Setup) -> None:
+    """Useful work is six products, or 12 x head size operations, for each kept entry."""
     table = Table(
         "Attention by mask",
         "Mask",
-        "L",
+        "Length",
         "Head size",
-        "Kept",
+        "Share kept",
         "ms",
         "Useful GFLOP/s",
-        "Share of GEMM's GFLOP/s",
+        "GEMM's GFLOP/s",
+        "Useful ÷ GEMM's, mask as a tensor",
+        "Useful ÷ GEMM's, mask as a rule",
+        "Planning the tensor, ms",
     )
-    for name, rule, length, width in cases:
-        p = Problem(setup, length, width)
-        mask = p.mask(rule)
-        ours = p.both_ways(hearth.sparse_attention, hearth.AttentionMask(mask))
-        check_same(ours(), p.both_ways(sdpa, mask)(), 2e-2)
+    for case in sweep_cases(setup):
+        p = Problem(setup, case.length, case.width)
+        mask = p.mask(case.rule)
+        forms = {"tensor": hearth.AttentionMask(mask), "rule": case.named}
+        ours = {
+            form: p.both_ways(hearth.sparse_attention, given)
+            for form, given in forms.items()
+            if given is not None
+        }
+        expected = p.both_ways(sdpa, mask)()
+        for run in ours.values():
+            check_same(run(), expected, 2e-2)
         square = torch.randn(1024, 1024, device=setup.device, dtype=p.dtype)
-        t = setup.time({"hearth": ours, "gemm": partial(torch.mm, square, square)})
-        useful = 12 * width * BATCH * HEADS * float(mask.sum()) / t["hearth"] / 1e6
+        others = {"gemm": partial(torch.mm, square, square), "plan": partial(ops.mask_plan, mask)}
+        t = setup.time({**ours, **others})
+        operations = 12 * case.width * BATCH * HEADS * float(mask.sum())
+        useful = {form: operations / t[form] / 1e6 for form in ours}
         gemm = 2 * 1024**3 / t["gemm"] / 1e6
         table.row(
-            name,
+            case.name,
             p.length,
-            width,
+            case.width,
             f"{mask.float().mean():.0%}",
-            t["hearth"],
-            useful,
-            f"{useful / gemm:.0%} of {gemm:.0f}",
+            t["tensor"],
+            useful["tensor"],
+            gemm,
+            *(f"{useful[form] / gemm:.0%}" if form in useful else None for form in forms),
+            t["plan"],
         )
