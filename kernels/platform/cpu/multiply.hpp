@@ -36,6 +36,7 @@ HEARTH_INLINE void multiply_tile(const Product<A>& p, int64_t row, int64_t colum
     for (int line = 0; line < Vectors * W; line += kFloatsPerLine) prefetch(c + r * p.c_row + line);
   }
   Vec<A> acc[Rows][Vectors] = {};
+#pragma GCC unroll 4
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_column, b += p.b_row) {
     Vec<A> b_vectors[Vectors];
 #pragma GCC unroll 4

@@ -24,14 +24,41 @@ template <class From, class To>
     copy_row(from + row * from_stride, to + row * to_stride, columns, scale);
 }
 
-/// a[0], b[0], a[1], b[1], ... from the lower (`Half` = 0) or the upper (1) half of each.
-template <int Half, class V, int... I>
+/// Within each run of `Run` lanes: `Unit` lanes of `a`, then of `b`, and so on, from the run's
+/// lower (`Half` = 0) or upper (1) half.
+template <int Half, int Unit, int Run, class V, int... I>
 HEARTH_INLINE V interleave(V a, V b, std::integer_sequence<int, I...> /*lanes*/) {
   constexpr int N = sizeof...(I);
-  return __builtin_shufflevector(a, b, (Half * N / 2 + I / 2 + I % 2 * N)...);
+  constexpr auto source = [](int lane) {
+    const int unit = lane % Run / Unit;
+    return lane / Run * Run + Half * Run / 2 + unit / 2 * Unit + lane % Unit + unit % 2 * N;
+  };
+  return __builtin_shufflevector(a, b, source(I)...);
 }
 
-/// `to[c][r] = from[r][c]`, for a square of one vector's width.
+/// Transposes each run of `Run` lanes as a square of units, whose rows are every `Unit`th line.
+/// Each round rotates the bits of a unit's (row, column) index by one, until the two are exchanged.
+template <int Unit, int Run, class V>
+HEARTH_INLINE void transpose_units(V* lines) {
+  constexpr int kSide = Run / Unit;
+  constexpr auto lanes = std::make_integer_sequence<int, kLanesOf<V>>{};
+#pragma GCC unroll 2
+  for (int done = 1; done < kSide; done *= 2) {
+    V next[kSide];
+#pragma GCC unroll 2
+    for (int i = 0; i < kSide / 2; ++i) {
+      const V a = lines[i * Unit];
+      const V b = lines[(i + kSide / 2) * Unit];
+      next[2 * i] = interleave<0, Unit, Run>(a, b, lanes);
+      next[2 * i + 1] = interleave<1, Unit, Run>(a, b, lanes);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kSide; ++i) lines[i * Unit] = next[i];
+  }
+}
+
+/// `to[c][r] = from[r][c]`, for a square of one vector's width. It transposes within each block of
+/// lanes and then moves whole blocks, so that every shuffle is one instruction.
 template <class T, class A>
 HEARTH_INLINE void transpose_square(const T* from, int64_t from_stride, A* to, int64_t to_stride) {
   constexpr int W = kLanes<A>;
@@ -39,22 +66,12 @@ HEARTH_INLINE void transpose_square(const T* from, int64_t from_stride, A* to, i
 #pragma GCC unroll 16
   for (int i = 0; i < W; ++i) lines[i] = load<W>(from + i * from_stride);
   if constexpr (W > 1) {
-    // Each round rotates the bits of an element's (row, column) index by one, so log2(W) rounds
-    // exchange the row and the column.
-    constexpr int kRounds = __builtin_ctz(W);
 #pragma GCC unroll 4
-    for (int round = 0; round < kRounds; ++round) {
-      Vec<A> next[W];
-#pragma GCC unroll 8
-      for (int i = 0; i < W / 2; ++i) {
-        next[2 * i] =
-            interleave<0>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
-        next[2 * i + 1] =
-            interleave<1>(lines[i], lines[i + W / 2], std::make_integer_sequence<int, W>{});
-      }
-#pragma GCC unroll 16
-      for (int i = 0; i < W; ++i) lines[i] = next[i];
-    }
+    for (int i = 0; i < W; i += kBlockLanes) transpose_units<1, kBlockLanes>(lines + i);
+  }
+  if constexpr (W > kBlockLanes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kBlockLanes; ++i) transpose_units<kBlockLanes, W>(lines + i);
   }
 #pragma GCC unroll 16
   for (int i = 0; i < W; ++i) store(to + i * to_stride, lines[i]);
