@@ -28,7 +28,7 @@ class DeepGemm {
   }
 
   void run() const {
-    parallel_tasks(parts_, [&](int64_t part, int thread) { multiply_part(part, thread); });
+    parallel_row_tasks(parts_, [&](int64_t part, int thread) { multiply_part(part, thread); });
     parallel_tasks(p_.rows, [&](int64_t row, int) {
       for_each_vector<float>(p_.columns, [&](int64_t c, auto lanes) {
         Vec<float, lanes> total{};

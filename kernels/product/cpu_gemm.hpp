@@ -222,7 +222,7 @@ inline int64_t blocked_scratch_size(const product::Gemm& p) {
 inline void blocked_gemm(const product::Gemm& p) {
   const GemmBlocking blocking(p);
   const int64_t across = ceil_div(p.columns, blocking.task_columns);
-  parallel_tasks(ceil_div(p.rows, blocking.task_rows) * across, [&](int64_t task, int thread) {
+  parallel_row_tasks(ceil_div(p.rows, blocking.task_rows) * across, [&](int64_t task, int thread) {
     gemm_task(p, blocking, task / across * blocking.task_rows,
               task % across * blocking.task_columns,
               p.scratch + thread * blocking.scratch_per_thread());
