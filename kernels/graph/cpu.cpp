@@ -1,4 +1,5 @@
 // The parts of the traversal that are compiled once for each instruction set.
+#include "graph/cpu_edge_values.hpp"
 #include "graph/cpu_gather.hpp"
 #include "graph/cpu_hubs.hpp"
 #include "graph/cpu_tiles.hpp"
@@ -7,37 +8,67 @@
 namespace hearth::kernels::cpu::HEARTH_ISA {
 namespace {
 
+/// Sums each of `products` across its lanes, a whole vector of edges at a time, into `dots`. These
+/// are `stride` apart, and with `add` they hold the sums of earlier channels.
+template <class V, class A>
+HEARTH_INLINE void finish_dots(V* products, int edges, A* dots, int stride, bool add) {
+  constexpr int W = kLanesOf<V>;
+  for (int e = edges; e % W != 0; ++e) products[e] = V{};
+  for (int e = 0; e < edges; e += W, dots += W * stride) {
+    const V sums = sum_each<W>(products + e);
+    if (stride == 1) {
+      store(dots, add ? sums + load<W>(dots) : sums);
+    } else {
+      for (int k = 0; k < min(W, edges - e); ++k)
+        dots[k * stride] = add ? sums[k] + dots[k * stride] : sums[k];
+    }
+  }
+}
+
 template <bool Dots, class T, int W, int Heads, int Vectors, bool Plain>
 [[gnu::noinline]] void gather_tile(const Gather<T>& args, Tile<W, Heads, Vectors, Plain> tile) {
   using A = Accumulator<T>;
   using V = Vec<A, W>;
   constexpr int kSlots = Heads * Vectors;
+  constexpr int kRowsAhead = 2;
+  // Several heads share the sums across lanes of their dot products. A single one shares them with
+  // other edges instead.
+  constexpr bool kDotsWait = Dots && Heads == 1 && W > 1;
+  V waiting[kDotsWait ? graph::kPieceEdges : 1];
   const Gather<T> g = args;  // A local copy, which no store below can alias.
   const Columns<T, W, kSlots, Plain> columns(tile, g.stride);
-  for (int row = 0; row < g.batch->rows; ++row) {
+  const T* features = g.features + columns[0];
+  const int rows = g.batch->rows;
+  const int* starts = g.batch->starts;
+  for (int row = 0; row < rows; ++row) {
+    const int64_t later_row = min(row + kRowsAhead, rows - 1) * g.stride + columns[0];
+    if (g.piece_out == nullptr) columns.prefetch_from(g.out + later_row);
     V acc[kSlots] = {};
     V own[kSlots];
     if constexpr (Dots) {
+      columns.prefetch_from(g.own_features + later_row);
 #pragma GCC unroll 8
       for (int s = 0; s < kSlots; ++s)
         own[s] = tile.without_overlap(s, load<W>(g.own_features + row * g.stride + columns[s]));
     }
-    const int end = g.batch->starts[row + 1];
-    for (int e = g.batch->starts[row]; e < end; ++e) {
-      const T* neighbor = g.features + g.neighbors[e] * g.stride;
+    const int64_t end = starts[row + 1];
+    for (int64_t e = starts[row]; e < end; ++e) {
+      const T* neighbor = features + g.neighbors[e] * g.stride;
       const A* weights = g.weights + e * g.group + tile.head;
-      if (g.upcoming != nullptr) columns.prefetch_in(g.features + g.upcoming[e] * g.stride);
+      if (g.upcoming != nullptr) columns.prefetch_from(features + g.upcoming[e] * g.stride);
       V products[Heads];
 #pragma GCC unroll 8
       for (int s = 0; s < kSlots; ++s) {
-        const V value = load<W>(neighbor + columns[s]);
+        const V value = load<W>(neighbor + columns.from_first(s));
         acc[s] += weights[s / Vectors] * value;
         if constexpr (Dots) {
           V& product = products[s / Vectors];
           product = s % Vectors == 0 ? own[s] * value : product + own[s] * value;
         }
       }
-      if constexpr (Dots) {
+      if constexpr (kDotsWait) {
+        waiting[e] = products[0];
+      } else if constexpr (Dots) {
         A* dots = g.dots + e * g.group + tile.head;
         const Vec<A, Heads> part = sum_each<Heads>(products);
         store(dots, tile.channel == 0 ? part : part + load<Heads>(dots));
@@ -54,6 +85,8 @@ template <bool Dots, class T, int W, int Heads, int Vectors, bool Plain>
       }
     }
   }
+  if constexpr (kDotsWait)
+    finish_dots(waiting, g.batch->edges, g.dots + tile.head, g.group, tile.channel > 0);
 }
 
 template <class T>
@@ -110,21 +143,23 @@ void merge_softmax_hub(const graph::Adjacency& adjacency, int64_t heads, int64_t
 
 template <class A>
 void sum_values_as(const graph::Adjacency& adjacency, int64_t edges, const graph::EdgeSums& p) {
+  constexpr int kEdgeValueLookahead = 128;
   const int64_t heads = p.heads;
   for_each_batch(adjacency, edges, heads, [&](const Batch& batch) {
     const int64_t* at = p.positions + batch.first_edge;
-    const int64_t* upcoming = batch.ahead(p.positions, edges, 2 * int64_t{kScoreLookahead});
+    const int64_t* upcoming = batch.ahead(p.positions, edges, kEdgeValueLookahead);
     A* sums = batch.result<A>(p.sums, p.piece_sums, heads);
     for_each_group<A>(heads, [&](int64_t head, auto size) {
       const A* column = static_cast<const A*>(p.values) + head;
-      for (int row = 0; row < batch.rows; ++row) {
-        Vec<A, size> total{};
-        for (int e = batch.starts[row]; e < batch.starts[row + 1]; ++e) {
-          prefetch(column + upcoming[e] * heads);
-          total += load<size>(column + at[e] * heads);
-        }
-        store(sums + row * heads + head, total);
+      EdgeValues<A, size> values;
+      const int count = batch.edges;
+      for (int e = 0; e < count; ++e) {
+        prefetch(column + upcoming[e] * heads);
+        values.set(e, load<size>(column + at[e] * heads));
       }
+      values.pad(count);
+      for (int row = 0; row < batch.rows; ++row)
+        store(sums + row * heads + head, values.row_sum(batch, row));
     });
   });
   sum_pieces_as<A>(adjacency, p.piece_sums, p.sums, heads);

@@ -11,7 +11,7 @@ inline constexpr int kBatchRows = 128;
 inline constexpr int kMaxGroup = 8;
 
 /// How many edges ahead the small rows of scores are prefetched.
-inline constexpr int kScoreLookahead = 64;
+inline constexpr int kScoreLookahead = 32;
 
 /// Consecutive whole rows with at most `kPieceEdges` edges between them, or one piece of a hub.
 /// Short rows share a batch so that exponentials and dropout still fill whole vectors.
@@ -37,6 +37,28 @@ struct Batch {
   HEARTH_INLINE const I* ahead(const I* list, int64_t all_edges, int64_t distance) const {
     return list + first_edge + min(distance, all_edges - first_edge - edges);
   }
+};
+
+/// The neighbours of a batch's edges and of some later ones, which past the graph's end are node 0.
+/// So a loop may run over whole vectors of edges, and look `kScoreLookahead` edges ahead.
+class NeighborWindow {
+ public:
+  HEARTH_INLINE NeighborWindow(const graph::Adjacency& adjacency, int64_t edges, const Batch& batch)
+      : at_(adjacency.neighbors + batch.first_edge) {
+    const int64_t left = edges - batch.first_edge;
+    if (left >= kSize) return;
+    for (int e = 0; e < kSize; ++e) padded_[e] = e < left ? at_[e] : 0;
+    at_ = padded_;
+  }
+  NeighborWindow(const NeighborWindow&) = delete;
+
+  HEARTH_INLINE int64_t operator[](int edge) const { return at_[edge]; }
+
+ private:
+  static constexpr int kSize = graph::kPieceEdges + kScoreLookahead;
+
+  const int32_t* at_;
+  int32_t padded_[kSize];
 };
 
 /// Calls `body(batch)` over the rows from `row` to before `end`, and skips the hubs.
@@ -74,6 +96,12 @@ struct Tasks {
     const int64_t mean_degree = edges / max<int64_t>(adjacency.rows, 1);
     pieces_each = task_edges / graph::kPieceEdges;
     rows_each = task_edges / (mean_degree + 1) + 1;
+    // A few tasks would not share out evenly.
+    constexpr int64_t kTaskMultiple = 8;
+    if (adjacency.rows > rows_each) {
+      rows_each =
+          ceil_div(adjacency.rows, round_up(ceil_div(adjacency.rows, rows_each), kTaskMultiple));
+    }
     for_pieces = ceil_div(adjacency.pieces, pieces_each);
     count = for_pieces + ceil_div(adjacency.rows, rows_each);
   }
@@ -89,7 +117,7 @@ template <class F>
 void for_each_batch(const graph::Adjacency& adjacency, int64_t edges, int64_t width,
                     const F& body) {
   const Tasks tasks(adjacency, edges, width);
-  parallel_tasks(tasks.count, [&](int64_t task, int thread) {
+  parallel_row_tasks(tasks.count, [&](int64_t task, int thread) {
     Batch batch;
     batch.task = task;
     batch.thread = thread;
@@ -118,28 +146,5 @@ HEARTH_INLINE void for_each_group(int64_t heads, const F& body, int64_t head = 0
   for (; head + G <= heads; head += G) body(head, std::integral_constant<int, G>{});
   if constexpr (G > 1) for_each_group<A, G / 2>(heads, body, head);
 }
-
-/// One value for each edge of a batch and head of a group, as [edge][head].
-template <class A, int G>
-struct alignas(64) EdgeValues {
-  A data[graph::kPieceEdges * G];
-
-  HEARTH_INLINE Vec<A, G> get(int edge) const { return load<G>(data + edge * G); }
-  HEARTH_INLINE void set(int edge, Vec<A, G> value) { store(data + edge * G, value); }
-  // The same values as one flat array, in vectors of full width.
-  HEARTH_INLINE Vec<A> flat(int index) const { return load<kLanes<A>>(data + index); }
-  HEARTH_INLINE void set_flat(int index, Vec<A> value) { store(data + index, value); }
-
-  /// Zeroes the last flat vector. Call it before filling, so that its spare lanes are defined.
-  HEARTH_INLINE void pad(int edges) {
-    if (edges > 0) set_flat((edges * G - 1) / kLanes<A> * kLanes<A>, Vec<A>{});
-  }
-
-  HEARTH_INLINE Vec<A, G> sum(int begin, int end) const {
-    Vec<A, G> total{};
-    for (int e = begin; e < end; ++e) total += get(e);
-    return total;
-  }
-};
 
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

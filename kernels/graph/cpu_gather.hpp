@@ -24,11 +24,12 @@ struct Gather {
   Accumulator<T>* piece_out;          ///< for a piece, else null
 };
 
-/// How many edges ahead to prefetch: about 16 kB, which covers the latency of memory.
+/// How many edges ahead to prefetch. About 8 kB cover the latency of memory, and more would crowd
+/// the first-level cache on the processors that prefetch into it.
 HEARTH_INLINE int64_t prefetch_distance(int64_t row_bytes) {
-  constexpr int64_t kBytesAhead = 16384;
-  constexpr int64_t kLeastEdges = 16;
-  constexpr int64_t kMostEdges = 64;
+  constexpr int64_t kBytesAhead = 8192;
+  constexpr int64_t kLeastEdges = 12;
+  constexpr int64_t kMostEdges = 32;
   return min(max(kBytesAhead / row_bytes, kLeastEdges), kMostEdges);
 }
 

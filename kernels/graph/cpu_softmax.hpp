@@ -1,7 +1,7 @@
 // The steps of a softmax over each row's edges that do not depend on how the scores are found.
 #pragma once
 
-#include "graph/cpu_batch.hpp"
+#include "graph/cpu_edge_values.hpp"
 #include "platform/random.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
@@ -18,13 +18,20 @@ HEARTH_INLINE V leaky_slope(V z, A slope) {
   }
 }
 
+/// A selection, which unlike `z * leaky_slope` no later subtraction can fuse into an FMA. So
+/// forward and backward round it alike.
+template <class V, class A>
+HEARTH_INLINE V leaky_relu(V z, A slope) {
+  return z > 0 ? z : z * slope;
+}
+
 /// Writes 1 / sum of each row's `exponentials` to `normalizers`, as [row][G], and to `stats`, which
 /// stands at the batch's first row. A piece's statistics get the sum itself.
 template <class A, int G>
 HEARTH_INLINE void find_normalizers(const Batch& batch, const EdgeValues<A, G>& exponentials,
                                     int64_t heads, A* stats, A* normalizers) {
   for (int row = 0; row < batch.rows; ++row) {
-    const auto sum = exponentials.sum(batch.starts[row], batch.starts[row + 1]);
+    const auto sum = exponentials.row_sum(batch, row);
     const auto normalizer = reciprocal_or_zero(sum);
     store(normalizers + row * G, normalizer);
     store(stats + (graph::kStats * row + 1) * heads, batch.piece < 0 ? normalizer : sum);

@@ -6,15 +6,10 @@
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-/// `v` with its first `count` lanes zeroed.
+/// `v` with its first `count` lanes zeroed, for a small `count`.
 template <class V>
 HEARTH_INLINE V zero_first(V v, int64_t count) {
-  if constexpr (kLanesOf<V> == 1) {
-    return count > 0 ? V{} : v;
-  } else {
-    static constexpr int32_t kIndex[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load_raw<Vec<int32_t, kLanesOf<V>>>(kIndex) < static_cast<int32_t>(count) ? V{} : v;
-  }
+  return select_first(static_cast<int>(count), V{}, v);
 }
 
 /// `Vectors` vectors of `W` lanes in each of `Heads` heads. A slot is one of those vectors. Where
@@ -56,13 +51,20 @@ class Columns {
     return Plain ? columns_[0] + int64_t{slot} * W : columns_[slot];
   }
 
-  /// Prefetches the tile's part of `row`.
-  HEARTH_INLINE void prefetch_in(const T* row) const {
+  /// How far a slot lies from the first. In a plain tile that is a constant, and needs no register.
+  [[nodiscard]] HEARTH_INLINE int64_t from_first(int slot) const {
+    return Plain ? int64_t{slot} * W : columns_[slot] - columns_[0];
+  }
+
+  /// Prefetches the tile's part of a row, given the address of its first slot.
+  HEARTH_INLINE void prefetch_from(const T* first) const {
     constexpr int kSlotsPerLine = max<int>(kCacheLineBytes / (W * sizeof(T)), 1);
 #pragma GCC unroll 8
-    for (int slot = 0; slot < Slots; slot += kSlotsPerLine) prefetch(row + (*this)[slot]);
-    if (ragged_) prefetch(row + (*this)[Slots - 1] + W - 1);
+    for (int slot = 0; slot < Slots; slot += kSlotsPerLine) prefetch(first + from_first(slot));
+    if (ragged_) prefetch(first + from_first(Slots - 1) + W - 1);
   }
+
+  HEARTH_INLINE void prefetch_in(const T* row) const { prefetch_from(row + columns_[0]); }
 
  private:
   int64_t columns_[Slots];
@@ -112,18 +114,22 @@ HEARTH_INLINE void for_each_tile(int heads, int64_t channels, const F& body) {
 }
 
 /// The dot product of each of `G` consecutive heads of `a` and `b`.
-template <int G, class T, int W = kLanes<Accumulator<T>>>
-HEARTH_INLINE Vec<Accumulator<T>, G> head_dots(const T* a, const T* b, int64_t channels) {
+template <int G, class T, class U, int W = kLanes<Accumulator<T>>>
+HEARTH_INLINE Vec<Accumulator<T>, G> head_dots(const T* a, const U* b, int64_t channels) {
   if constexpr (W > 1) {
-    if (channels < W) return head_dots<G, T, (W > 4 ? W / 2 : 1)>(a, b, channels);
+    if (channels < W) return head_dots<G, T, U, (W > 4 ? W / 2 : 1)>(a, b, channels);
   }
   Vec<Accumulator<T>, W> products[G] = {};
-  for (int64_t c = 0; c < channels; c += W) {
-    const int64_t from = min(c, channels - W);
-    for (int h = 0; h < G; ++h) {
-      const int64_t at = h * channels + from;
-      products[h] += zero_first(load<W>(a + at) * load<W>(b + at), c - from);
-    }
+  const auto product = [&](int h, int64_t c) {
+    return load<W>(a + h * channels + c) * load<W>(b + h * channels + c);
+  };
+  int64_t c = 0;
+  for (; c + W <= channels; c += W) {
+    for (int h = 0; h < G; ++h) products[h] += product(h, c);
+  }
+  if (c < channels) {  // The last vector overlaps the one before it.
+    for (int h = 0; h < G; ++h)
+      products[h] += zero_first(product(h, channels - W), c + W - channels);
   }
   constexpr int K = min(G, W);
   Accumulator<T> dots[G];

@@ -226,15 +226,38 @@ HEARTH_INLINE auto lanes_from(V a, V b, std::integer_sequence<int, I...> /*lanes
   }
 }
 
-/// Adds the halves of `v` until it has `K` lanes.
-template <int K, class V>
-HEARTH_INLINE auto fold_to(V v) {
+/// The lanes of `a` and then those of `b`.
+template <class V>
+HEARTH_INLINE auto concatenate(V a, V b) {
+  return lanes_from<0>(a, b, std::make_integer_sequence<int, 2 * kLanesOf<V>>{});
+}
+
+/// Combines the halves of `v` until it has `K` lanes.
+template <int K, class V, class F>
+HEARTH_INLINE auto fold_to(V v, const F& combine) {
   if constexpr (kLanesOf<V> <= K) {
     return v;
   } else {
     constexpr int kHalf = kLanesOf<V> / 2;
     constexpr auto lanes = std::make_integer_sequence<int, kHalf>{};
-    return fold_to<K>(lanes_from<0>(v, v, lanes) + lanes_from<kHalf>(v, v, lanes));
+    return fold_to<K>(combine(lanes_from<0>(v, v, lanes), lanes_from<kHalf>(v, v, lanes)), combine);
+  }
+}
+
+/// The same, by adding them.
+template <int K, class V>
+HEARTH_INLINE auto fold_to(V v) {
+  return fold_to<K>(v, [](auto a, auto b) { return a + b; });
+}
+
+/// `a` in the lanes whose number is below `count`, and `b` in the rest. Lanes count from `first`.
+template <class V>
+HEARTH_INLINE V select_first(int count, V a, V b, int first = 0) {
+  if constexpr (kLanesOf<V> == 1) {
+    return first < count ? a : b;
+  } else {
+    static constexpr int32_t kIndex[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_raw<Vec<int32_t, kLanesOf<V>>>(kIndex) + first < count ? a : b;
   }
 }
 
