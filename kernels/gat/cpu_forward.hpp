@@ -11,38 +11,56 @@
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
+/// With one head, the loads of many edges are in flight at once, and prefetches only add work.
+template <class A, int G>
+inline constexpr int kPrefetchesPerVector = G > 1 ? kLanes<A> / G : 0;
+
+/// Adds each edge's own score to `z`, if the edges have any.
+template <class A, int G>
+HEARTH_INLINE void add_edge_scores(const gat::Problem& p, const graph::Adjacency& adjacency,
+                                   const Batch& batch, int64_t head, EdgeValues<A, G>& z) {
+  const A* edge_score = static_cast<const A*>(p.edge_score);
+  if (edge_score == nullptr) return;
+  const int64_t* edge_ids = adjacency.edge_ids + batch.first_edge;
+  for (int e = 0; e < batch.edges; ++e)
+    z.set(e, z.get(e) + load<G>(edge_score + edge_ids[e] * p.heads + head));
+}
+
 /// Fills `weights` with exp(z - max). `maxima` is [row][kStats * heads]: read if `Known`, else
 /// written.
 template <bool Known, class A, int G>
 HEARTH_INLINE void exponentials(const gat::Problem& p, const Batch& batch, int64_t head, A* maxima,
                                 EdgeValues<A, G>& weights) {
-  using V = Vec<A, G>;
+  constexpr int kEdgesPerVector = kLanes<A> / G;
   const int64_t heads = p.heads;
+  const int edges = batch.edges;
   const auto slope = static_cast<A>(p.negative_slope);
-  const int32_t* sources = p.by_target.neighbors + batch.first_edge;
-  const int32_t* upcoming = batch.ahead(p.by_target.neighbors, p.edges, kScoreLookahead);
-  const int64_t* edge_ids = p.by_target.edge_ids + batch.first_edge;
+  const NeighborWindow sources(p.by_target, p.edges, batch);
   const A* score_src = static_cast<const A*>(p.score_src) + head;
   const A* score_dst = static_cast<const A*>(p.score_dst) + batch.first_row * heads + head;
-  const A* edge_score = static_cast<const A*>(p.edge_score);
-  weights.pad(batch.edges);
-  for (int row = 0; row < batch.rows; ++row) {
-    const V target_score = load<G>(score_dst + row * heads);
-    const int begin = batch.starts[row];
-    const int end = batch.starts[row + 1];
-    V row_max = Known ? load<G>(maxima + row * gat::kStats * heads) : splat<V>(kLowest<A>);
-    for (int e = begin; e < end; ++e) {
-      prefetch(score_src + upcoming[e] * heads);
-      V z = load<G>(score_src + sources[e] * heads) + target_score;
-      if (edge_score != nullptr) z += load<G>(edge_score + edge_ids[e] * heads + head);
-      z *= leaky_slope(z, slope);
-      if constexpr (!Known) row_max = max(row_max, z);
-      weights.set(e, z);
-    }
-    for (int e = begin; e < end; ++e) weights.set(e, weights.get(e) - row_max);
-    if constexpr (!Known) store(maxima + row * gat::kStats * heads, row_max);
+  EdgeValues<A, G> of_row;
+  for (int row = 0; row < batch.rows; ++row)
+    of_row.fill_row(batch, row, load<G>(score_dst + row * heads));
+  of_row.pad(edges);
+  weights.pad(edges);
+  for (int e = 0; e < edges; e += kEdgesPerVector) {
+#pragma GCC unroll 8
+    for (int k = 0; k < kPrefetchesPerVector<A, G>; ++k)
+      prefetch(score_src + sources[e + k + kScoreLookahead] * heads);
+    const Vec<A> gathered =
+        gather_parts<G>([&](int k) { return score_src + sources[e + k] * heads; });
+    weights.set_flat(e * G, gathered + of_row.flat(e * G));
   }
-  for (int i = 0; i < batch.edges * G; i += kLanes<A>) weights.set_flat(i, exp(weights.flat(i)));
+  add_edge_scores(p, p.by_target, batch, head, weights);
+  for (int i = 0; i < edges * G; i += kLanes<A>)
+    weights.set_flat(i, leaky_relu(weights.flat(i), slope));
+  for (int row = 0; row < batch.rows; ++row) {
+    A* row_max = maxima + row * gat::kStats * heads;
+    if constexpr (!Known) store(row_max, weights.row_max(batch, row));
+    of_row.fill_row(batch, row, load<G>(row_max));
+  }
+  for (int i = 0; i < edges * G; i += kLanes<A>)
+    weights.set_flat(i, exp(weights.flat(i) - of_row.flat(i)));
 }
 
 /// Everything before the gather.

@@ -64,7 +64,22 @@ struct Backward {
   void* edge_dz = nullptr;                ///< scratch [edges, heads], in `by_source` order
   void* piece_rows = nullptr;             ///< scratch [source pieces, heads, channels]
   void* piece_sums = nullptr;             ///< scratch [the larger count of pieces, heads]
+  void* part_sums = nullptr;              ///< scratch on the CPU [`scatter_parts`, targets, heads]
 };
+
+/// In how many parts the CPU scatters dz to the targets, or 0 if it gathers dz for each target.
+/// It depends on the sizes alone, so that the number of threads does not change the result.
+HEARTH_INLINE int64_t scatter_parts(const Problem& p) {
+  constexpr int64_t kMostSumsInCache = 1 << 17;
+  constexpr int64_t kLeastPartEdges = 1 << 15;
+  constexpr int64_t kMostParts = 16;
+  if (p.by_target.rows * p.heads > kMostSumsInCache) return 0;
+  int64_t parts = 1;
+  // Clearing and adding up a part's sums should cost less than its edges do.
+  while (parts < kMostParts && p.edges / (2 * parts) >= max(p.by_target.rows, kLeastPartEdges))
+    parts *= 2;
+  return parts;
+}
 
 /// The attention vectors' gradients come as one partial sum for each this many nodes.
 inline constexpr int kScoreRows = 16;

@@ -101,6 +101,8 @@ Gat Gat::backward(const KernelLaunch& launch, const Backward<Gat>& given) const 
   const Tensor edge_dz = problem.scratch(p.edges, 1);
   const Tensor piece_rows = problem.scratch(p.by_source.pieces, p.channels);
   const Tensor piece_sums = problem.scratch(std::max(p.by_source.pieces, p.by_target.pieces), 1);
+  const int64_t parts = launch.path() == Path::CpuKernel ? kernels::gat::scatter_parts(p) : 0;
+  const Tensor part_sums = parts > 0 ? problem.scratch(parts * p.by_target.rows, 1) : Tensor();
   launch.kernels().gat->backward(p,
                                  {.grad_out = read_pointer(grad_out),
                                   .out = read_pointer(out),
@@ -115,7 +117,8 @@ Gat Gat::backward(const KernelLaunch& launch, const Backward<Gat>& given) const 
                                   .records = write_pointer(records),
                                   .edge_dz = write_pointer(edge_dz),
                                   .piece_rows = write_pointer(piece_rows),
-                                  .piece_sums = write_pointer(piece_sums)},
+                                  .piece_sums = write_pointer(piece_sums),
+                                  .part_sums = write_pointer(part_sums)},
                                  launch.stream());
   if (grad_weight_per_head.defined())
     grads.edge_weight = grad_weight_per_head.sum(1).view(edge_weight.sizes());
