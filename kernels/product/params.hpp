@@ -5,12 +5,13 @@
 
 namespace hearth::kernels::product {
 
-/// C += A B, where A is a list of entries (COO) in any order. B and C are dense and row-major.
+/// C = A B, where A is a list of entries (COO) in any order. B and C are dense and row-major.
 struct Sparse {
   int64_t entries = 0;
   const int64_t* entry_rows = nullptr;
   const int64_t* entry_columns = nullptr;
   const float* entry_values = nullptr;
+  int64_t rows = 0;     ///< Of C.
   int64_t columns = 0;  ///< Of B and C.
   const float* b = nullptr;
   float* c = nullptr;
@@ -56,6 +57,8 @@ struct Kernels {
   void (*few_rows)(const FewRows&);           ///< Likewise.
   int64_t (*gemm_scratch_size)(const Gemm&);
   void (*gemm)(const Gemm&);  ///< It uses all threads, and needs every size above zero.
+  /// `to` = the transpose of `from`, which is [rows, columns] and not empty. It uses all threads.
+  void (*transpose)(const float* from, float* to, int64_t rows, int64_t columns);
 };
 
 }  // namespace hearth::kernels::product

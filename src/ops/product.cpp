@@ -45,13 +45,23 @@ void TiledProduct::multiply(const Matrix& out, const Matrix& a, const Matrix& b,
   }
 }
 
+Tensor TiledProduct::dense_rows(const Tensor& matrix) const {
+  const bool is_transposed = !matrix.is_contiguous() && matrix.t().is_contiguous();
+  if (!is_transposed || matrix.is_neg()) return dense(matrix.resolve_neg(), at::kFloat);
+  Tensor out = new_buffer(matrix.sym_sizes(), matrix.options());
+  kernels_->transpose(matrix.const_data_ptr<float>(), out.mutable_data_ptr<float>(), matrix.size(1),
+                      matrix.size(0));
+  return out;
+}
+
 Tensor TiledProduct::multiply(const SparseEntries& a, int64_t rows, const Tensor& b) const {
-  const Tensor right = dense(b, at::kFloat);
-  Tensor out = new_buffer({rows, b.size(1)}, right.options()).zero_();
+  const Tensor right = dense_rows(b);
+  Tensor out = new_buffer({rows, b.size(1)}, right.options());
   kernels_->sparse({.entries = a.values.numel(),
                     .entry_rows = a.rows.const_data_ptr<int64_t>(),
                     .entry_columns = a.columns.const_data_ptr<int64_t>(),
                     .entry_values = a.values.const_data_ptr<float>(),
+                    .rows = rows,
                     .columns = b.size(1),
                     .b = right.const_data_ptr<float>(),
                     .c = out.mutable_data_ptr<float>()});

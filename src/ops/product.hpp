@@ -69,6 +69,9 @@ class TiledProduct {
   /// `a b` as [`rows`, columns of `b`], for a dense `b` of any width. The entries lie within that.
   [[nodiscard]] Tensor multiply(const SparseEntries& a, int64_t rows, const Tensor& b) const;
 
+  /// A float32 matrix as a contiguous one. It transposes several times as fast as LibTorch's copy.
+  [[nodiscard]] Tensor dense_rows(const Tensor& matrix) const;
+
  private:
   explicit TiledProduct(const kernels::product::Kernels& kernels) : kernels_(&kernels) {}
 

@@ -2,6 +2,7 @@
 // entry, and sorts a CSR one to transpose it. That is most of a GAT's step on sparse features.
 #include "ops/gat/sparse_product.hpp"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/_convert_indices_from_csr_to_coo.h>
 
 #include "ops/autograd.hpp"
@@ -24,10 +25,15 @@ SparseEntries checked_entries(const Tensor& x) {
   const int64_t count = entries.values.numel();
   const int64_t row_count = x.size(0);
   const int64_t column_count = x.size(1);
-  for (int64_t e = 0; e < count; ++e) {
-    TORCH_CHECK(rows[e] >= 0 && rows[e] < row_count && columns[e] >= 0 && columns[e] < column_count,
-                "GATConv: entry ", e, " of the sparse features lies outside their shape");
-  }
+  const auto is_inside = [&](int64_t e) {
+    return rows[e] >= 0 && rows[e] < row_count && columns[e] >= 0 && columns[e] < column_count;
+  };
+  constexpr int64_t kGrain = 1 << 14;
+  at::parallel_for(0, count, kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t e = begin; e < end; ++e)
+      TORCH_CHECK(is_inside(e), "GATConv: entry ", e,
+                  " of the sparse features lies outside their shape");
+  });
   return entries;
 }
 
@@ -44,7 +50,10 @@ class SparseProduct : public torch::autograd::Function<SparseProduct> {
     const Tensor& grad_out = grads[0];
     if (at::GradMode::is_enabled()) return {Tensor(), x.t().mm(grad_out)};
     const SparseEntries entries{rows.contiguous(), columns.contiguous(), values.contiguous()};
-    return {Tensor(), TiledProduct::on_cpu().multiply(entries.transposed(), x.size(1), grad_out)};
+    const TiledProduct product = TiledProduct::on_cpu();
+    const Tensor grad = product.multiply(entries.transposed(), x.size(1), grad_out);
+    // `columns` is a weight's transpose, and autograd wants a gradient laid out as its weight is.
+    return {Tensor(), product.dense_rows(grad.t()).t()};
   }
 };
 
