@@ -13,7 +13,7 @@
   GPU_ONLY(dual_gemm) \
   CPU_AND_GPU(ffn) \
   CPU_AND_GPU(gat) \
-  GPU_ONLY(gat_scores) \
+  CPU_AND_GPU(gat_scores) \
   CPU_AND_GPU(graph_attention) \
   CPU_AND_GPU(norm) \
   GPU_ONLY(planning) \

@@ -1,8 +1,10 @@
 #include <ATen/Parallel.h>
+#include <hearth/ops/detail/gat_projection.hpp>
 #include <hearth/ops/gat.hpp>
 
 #include <random>
 
+#include "gat/params.hpp"
 #include "support/paths.hpp"
 
 namespace hearth::testing {
@@ -106,6 +108,71 @@ TEST_P(Gat, MatchesFloat64OnEveryCase) {
   }
 }
 
+TEST_P(Gat, SumsTheTargetsGradientsInEachWayThatTheCpuHas) {
+  if (GetParam().path != Path::CpuKernel) GTEST_SKIP() << "only the CPU kernel has several ways";
+  for (const auto& [targets, parts] : {std::pair{50'000, 0}, {500, 2}}) {
+    const Case c{300, targets, 70'000, 3, 2, /*hubs=*/true};
+    kernels::gat::Problem sizes;
+    sizes.by_target.rows = c.targets;
+    sizes.edges = c.edges;
+    sizes.heads = c.heads;
+    EXPECT_EQ(kernels::gat::scatter_parts(sizes), parts);
+    const Inputs inputs(c, at::kFloat);
+    const auto actual = inputs.run(c, device());
+    expect_route("gat_aggregate");
+    const PathGuard reference(Path::Composite);
+    expect_all_close(actual, inputs.run(c, device(), at::kDouble), tolerance_for(at::kFloat));
+  }
+}
+
+TEST_P(Gat, KeepsANanWithinItsRow) {
+  // Rows of every length up to 40, so that each ends at another place in the kernel's runs.
+  const Tensor targets = at::repeat_interleave(at::arange(41));
+  const Graph graph(on_device(at::stack({at::arange(targets.numel()), targets})), targets.numel(),
+                    41);
+  for (const int64_t heads : {1, 2, 4, 8}) {
+    const Tensor x = on_device(at::randn({targets.numel(), heads, 4}));
+    const Tensor score_src = on_device(at::randn({targets.numel(), heads}));
+    const auto even_rows = [&](double in_odd_rows) {
+      const Tensor score_dst = at::zeros({41, heads});
+      score_dst.slice(0, 1, 41, 2).fill_(in_odd_rows);
+      const auto in = leaves({score_dst}, device());
+      const auto results = with_gradients({gat_aggregate(x, score_src, in[0], graph)}, in);
+      expect_route("gat_aggregate");
+      return std::vector{results[0].slice(0, 0, 41, 2), results[1].slice(0, 0, 41, 2)};
+    };
+    expect_all_close(even_rows(NAN), even_rows(0), 0);
+  }
+}
+
+TEST_P(Gat, FindsALayersScores) {
+  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kDouble}) {
+    for (const auto& shape : {std::pair{1, 7}, {11, 3}, {2, 40}, {8, 16}}) {
+      const int64_t heads = shape.first;
+      const int64_t channels = shape.second;
+      if (!takes(dtype)) continue;
+      SCOPED_TRACE(c10::str(dtype, ' ', heads, " x ", channels));
+      const std::vector<Tensor> tensors{
+          at::randn({is_emulated() ? 21 : 700, heads, channels}).to(dtype),
+          at::randn({1, heads, channels}).to(dtype),
+          heads == 2 ? Tensor() : at::randn({1, heads, channels}).to(dtype)};
+      const auto run = [&](at::ScalarType type) {
+        const auto in = leaves(tensors, device(), type);
+        // The projection only drops the padding, which makes its result the less to read.
+        const int64_t width = heads * channels;
+        const auto [features, src, dst] = detail::gat_project(
+            at::pad(in[0].flatten(1), {0, 2 * width}),
+            at::eye(width, 3 * width, in[0].options().requires_grad(false)), in[1], in[2]);
+        return with_gradients(dst.defined() ? std::vector{src, dst} : std::vector{src}, in);
+      };
+      const auto actual = run(dtype);
+      expect_route("gat_scores");
+      const PathGuard reference(Path::Composite);
+      expect_all_close(actual, run(at::kDouble), tolerance_for(dtype));
+    }
+  }
+}
+
 TEST_P(Gat, GivesTheValuesWorkedOutByHand) {
   // Two edges into node 0, with scores ln 1 and ln 3. Node 1 has none.
   const Graph graph(on_device(torch::tensor({{0, 1}, {0, 0}})), 2);
@@ -120,7 +187,7 @@ TEST_P(Gat, GivesTheValuesWorkedOutByHand) {
 
 TEST_P(Gat, RepeatsBitForBitOnAnyNumberOfThreads) {
   if (GetParam().path == Path::Composite) GTEST_SKIP() << "keeps only LibTorch's guarantees";
-  const int64_t size = is_emulated() ? 1 : 20;
+  const int64_t size = is_emulated() ? 1 : 140;
   const Case c{60 * size, 60 * size, 1000 * size, 4, 16, true, true, true, 0.2};
   const Inputs inputs(c, at::kFloat);
   const int threads = at::get_num_threads();

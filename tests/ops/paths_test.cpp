@@ -141,6 +141,24 @@ TEST_F(Products, TheProjectionTakesTheForcedPath) {
   }
 }
 
+TEST_F(Products, ScoresComeFromTheInputOnceTheFeaturesOutgrowTheCache) {
+  nn::GATConv conv(nn::GATConvOptions(8, 64).heads(4));
+  for (const auto& [nodes, from_features] : {std::pair{4000, true}, {4200, false}}) {
+    const Graph graph(at::randint(nodes, {2, int64_t{3} * nodes}, at::kLong), nodes);
+    std::vector<Tensor> inputs = conv->parameters();
+    inputs.push_back(at::randn({nodes, 8}).requires_grad_());
+    const PathRecorder recorder;
+    const auto actual = with_gradients({conv(inputs.back(), graph)}, inputs);
+    EXPECT_EQ(std::ranges::count(paths_in(recorder), "gat_scores cpu"), from_features ? 1 : 0);
+
+    const Tensor features = inputs.back().mm(conv->lin->weight.t()).view({nodes, 4, 64});
+    const PathGuard reference(Path::Composite);
+    const Tensor out = gat_aggregate(features, (features * conv->att_src).sum(2),
+                                     (features * conv->att_dst).sum(2), graph.with_self_loops());
+    expect_all_close(actual, with_gradients({out.flatten(1) + conv->bias}, inputs), 1e-4);
+  }
+}
+
 TEST_F(Products, AProjectionThatCannotBeTiledThrowsOnlyIfForcedByName) {
   nn::GATConv conv(nn::GATConvOptions(700, 100));
   const PathGuard all(Path::CpuKernel);
@@ -201,8 +219,9 @@ TEST_F(Products, ThoseOfALinearLayerAndOfTheLossTakeTheForcedPath) {
 
 TEST_F(Products, TheSparseProductTakesTheForcedPath) {
   for (const int64_t channels : {1, 7, 16, 75}) {
-    nn::GATConv conv(nn::GATConvOptions(20, channels).residual(true));
-    const Tensor values = at::threshold(at::randn({30, 20}), 1, 0);
+    const int64_t inputs = channels == 75 ? 603 : 20;  // Several threads transpose that weight.
+    nn::GATConv conv(nn::GATConvOptions(inputs, channels).residual(true));
+    const Tensor values = at::threshold(at::randn({30, inputs}), 1, 0);
     const std::vector<Tensor> expected = run(conv, values).results;
     for (const Tensor& x : {values.to_sparse(), values.to_sparse_csr()}) {
       for (const std::string& isa : detail::cpu_kernel_isas()) {

@@ -1,7 +1,6 @@
 // The dense half of a GAT layer: the projection of its input, and the attention scores.
 #include <ATen/ops/add.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/eye.h>
 #include <hearth/ops/detail/gat_projection.hpp>
 
 #include "ops/autograd.hpp"
@@ -32,13 +31,6 @@ class BufferedSum : public torch::autograd::Function<BufferedSum> {
     return {grad, bias ? grad.sum(0, false, accumulator_type(grad.scalar_type())) : Tensor()};
   }
 };
-
-/// [K * H, H * C]: the matrix that takes projected features to scores.
-Tensor score_matrix(const Tensor& attention) {
-  const Tensor vectors = attention.to(accumulator_type(attention.scalar_type()));
-  const Tensor own_head = at::eye(vectors.size(1), vectors.options()).unsqueeze(2);
-  return vectors.unsqueeze(1).mul(own_head).flatten(2).flatten(0, 1);
-}
 
 /// [K * H, I]: the matrix that takes the input straight to scores.
 Tensor folded_weight(const Tensor& weight, const Tensor& attention) {
@@ -85,29 +77,29 @@ GatProjection gat_project(const Tensor& x, const Tensor& weight, const Tensor& a
   const int64_t heads = att_src.size(1);
   const bool is_dense = x.layout() == at::kStrided;
   const bool rounded = weight.scalar_type() != at::kDouble && is_autocast_on(weight.device());
-  // Scores come from the input or from its projection, whichever is less to read.
-  const bool scores_from_x = is_dense && x.sym_size(1) <= weight.sym_size(0) * 2;
+  const bool full_precision = !rounded && x.scalar_type() == weight.scalar_type() &&
+                              x.scalar_type() == accumulator_type(x.scalar_type());
+  const bool is_narrow = is_dense && x.sym_size(1) <= weight.sym_size(0) * 2;
+  const int64_t known_rows = holds_data(x) ? x.size(0) : 0;
   const bool tiled = is_dense && takes_tiled_product(kGatProjection, projection_obstacle(x, weight),
-                                                     /*faster=*/scores_from_x && holds_data(x) &&
-                                                         x.size(0) >= kLeastOwnRows);
-  if (is_gpu(x.device())) {
-    const Tensor features = project_linear(x, weight);
+                                                     /*faster=*/known_rows >= kLeastOwnRows);
+  // Scores come from the input or from its projection, whichever is less to read from memory.
+  constexpr int64_t kMostFeaturesInCache = 1 << 20;
+  const bool stays_in_cache =
+      full_precision && known_rows > 0 && known_rows * weight.size(0) <= kMostFeaturesInCache;
+  if (is_gpu(x.device()) || !is_narrow || stays_in_cache) {
+    const Tensor features = tiled ? project_together(x, {weight}, /*biases=*/{}, tiled).front()
+                                  : project_linear(x, weight);
     auto [score_src, score_dst] =
         gat_scores(features.unflatten(1, {heads, att_src.size(2)}), att_src, att_dst);
     return {features, std::move(score_src), std::move(score_dst)};
   }
   const Tensor attention = att_dst.defined() ? at::cat({att_src, att_dst}) : att_src;
-  if (scores_from_x || tiled) {
-    const bool full_precision = !rounded && x.scalar_type() == weight.scalar_type() &&
-                                x.scalar_type() == accumulator_type(x.scalar_type());
-    if (!full_precision)
-      return split_sides(project_linear(x, weight), project_scores(x, weight, attention), heads);
-    const variable_list both =
-        project_together(x, {weight, folded_weight(weight, attention)}, /*biases=*/{}, tiled);
-    return split_sides(both[0], both[1], heads);
-  }
-  const Tensor features = project_linear(x, weight);
-  return split_sides(features, full_precision_linear(features, score_matrix(attention)), heads);
+  if (!full_precision)
+    return split_sides(project_linear(x, weight), project_scores(x, weight, attention), heads);
+  const variable_list both =
+      project_together(x, {weight, folded_weight(weight, attention)}, /*biases=*/{}, tiled);
+  return split_sides(both[0], both[1], heads);
 }
 
 Tensor gat_finish(const Tensor& out, const Tensor& residual, const Tensor& bias) {

@@ -1,4 +1,4 @@
-// A layer's attention scores from its projected features, in one launch on a GPU.
+// A layer's attention scores from its projected features, in one pass over them.
 #include "ops/gat/scores.hpp"
 
 #include "gat/params.hpp"
@@ -45,7 +45,7 @@ struct GatScores {
             .results = {{"score_src", &Results::score_src}, {"score_dst", &Results::score_dst}}};
   }
 
-  /// The projection has already cast `x`, and the vectors are read as float32.
+  /// The projection has already cast `x`, and the vectors are read in its accumulator type.
   void autocast() {}
 
   void check() const {
@@ -61,8 +61,10 @@ struct GatScores {
 
   static std::string obstacle() { return {}; }
 
+  [[nodiscard]] at::ScalarType sum_type() const { return accumulator_type(x.scalar_type()); }
+
   [[nodiscard]] Results composite() const {
-    const at::ScalarType type = accumulator_type(x.scalar_type());
+    const at::ScalarType type = sum_type();
     const auto scores = [&](const Tensor& vectors) {
       return vectors.defined() ? x.to(type).mul(vectors.to(type)).sum(2) : Tensor();
     };
@@ -71,7 +73,7 @@ struct GatScores {
 
   [[nodiscard]] Results empty_results(const at::TensorOptions& options) const {
     const auto scores = [&] {
-      return new_buffer({x.sym_size(0), x.sym_size(1)}, options.dtype(at::kFloat));
+      return new_buffer({x.sym_size(0), x.sym_size(1)}, options.dtype(sum_type()));
     };
     return {scores(), att_dst.defined() ? scores() : Tensor()};
   }
@@ -79,7 +81,7 @@ struct GatScores {
   static Families families() { return {Family::gat_scores}; }
 
   [[nodiscard]] DenseScores as_dense() const {
-    return {dense(x, x.scalar_type()), dense(att_src, at::kFloat), dense(att_dst, at::kFloat)};
+    return {dense(x, x.scalar_type()), dense(att_src, sum_type()), dense(att_dst, sum_type())};
   }
 
   void forward(const KernelLaunch& launch, const Results& results) const {
@@ -102,8 +104,8 @@ struct GatScores {
     if (x.numel() == 0) return {};
     const DenseScores operands = as_dense();
     kernels::gat::Scores problem = operands.problem();
-    const Tensor grad_src = dense(given.grad.score_src, at::kFloat);
-    const Tensor grad_dst = dense(given.grad.score_dst, at::kFloat);
+    const Tensor grad_src = dense(given.grad.score_src, sum_type());
+    const Tensor grad_dst = dense(given.grad.score_dst, sum_type());
     const Tensor grad_x = new_buffer(x.sym_sizes(), x.options());
     const auto part_count = kernels::ceil_div<int64_t>(problem.nodes, kernels::gat::kScoreRows);
     const Tensor parts = new_buffer({part_count, problem.sides, problem.heads, problem.channels},

@@ -4,7 +4,7 @@
 
 namespace hearth::detail {
 
-/// For `x` [N, H, C] on a GPU and vectors [1, H, C]: each head's dot product with its vector, as
+/// For `x` [N, H, C] and vectors [1, H, C]: each head's dot product with its vector, as
 /// [N, H] in the accumulator type. Where `att_dst` is undefined, so is the second result.
 std::tuple<Tensor, Tensor> gat_scores(const Tensor& x, const Tensor& att_src,
                                       const Tensor& att_dst);
