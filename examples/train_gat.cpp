@@ -51,8 +51,8 @@ class NetworkImpl : public torch::nn::Module {
   }
 
   at::Tensor forward(const NodeDataset& data, const hearth::Graph& graph) {
-    const at::Tensor hidden =
-        at::elu(first_->forward(drop(data.features), graph, {}, data.edge_weight));
+    at::Tensor hidden = first_->forward(drop(data.features), graph, {}, data.edge_weight);
+    at::elu_(hidden);  // In place, its backward needs no exponential.
     return second_->forward(drop(hidden), graph, {}, data.edge_weight);
   }
 

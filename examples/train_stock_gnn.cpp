@@ -4,6 +4,8 @@
 #include <hearth/hearth.hpp>
 #include <nlohmann/json.hpp>
 
+#include <chrono>
+
 #include "common/data_flags.hpp"
 #include "common/hardware_flags.hpp"
 #include "common/program.hpp"
@@ -16,6 +18,8 @@ using example::Panel;
 
 constexpr int64_t kWindow = 5;
 constexpr int64_t kBatchDays = 32;
+constexpr int64_t kHeads = 4;
+constexpr int64_t kHeard = 32;  ///< The channels of all heads together.
 
 struct Arguments {
   hearth::HardwareConfig hardware;
@@ -33,6 +37,7 @@ class Network : public torch::nn::Module {
           const example::CorrelationGraph& graph)
       : returns_(hw.prepare_data(panel.returns)),
         known_(hw.prepare_data(panel.known)),
+        windows_(returns_.clamp(-5, 5).unfold(0, kWindow, 1).contiguous()),
         edge_index_(hw.prepare_data(graph.edge_index)),
         edge_weight_(hw.prepare_data(graph.edge_weight)) {
     head_->weight.data().mul_(0.1);  // It starts close to predicting no change.
@@ -41,17 +46,21 @@ class Network : public torch::nn::Module {
 
   /// The mean squared error on these days, each predicted from the days before it.
   at::Tensor loss(const at::Tensor& days) {
-    const at::Tensor x =
-        returns_.unfold(0, kWindow, 1).index({days - kWindow}).flatten(0, 1).clamp(-5, 5);
-    const at::Tensor heard = at::elu(
-        conv_->forward_weighted(x, graph_for(days.numel()), edge_weight_.repeat({days.numel()})));
-    const at::Tensor guess = head_(hidden_(at::cat({heard.to(x.dtype()), x}, 1)).relu());
+    const at::Tensor x = windows_.index_select(0, days - kWindow).flatten(0, 1);
+    at::Tensor heard =
+        conv_->forward_weighted(x, graph_for(days.numel()), edge_weight_.repeat({days.numel()}));
+    at::elu_(heard);  // In place, its backward needs no exponential.
+    // One linear layer on `heard` and `x` side by side, without a copy that joins them.
+    const std::vector<at::Tensor> weights = hidden_->weight.split_with_sizes({kHeard, kWindow}, 1);
+    const at::Tensor own_part = hearth::mixed_linear(x, weights[1], hidden_->bias);
+    const at::Tensor guess = head_(hearth::mixed_linear(heard, weights[0], own_part).relu_());
     return error(guess.view({days.numel(), -1}), days);
   }
 
   [[nodiscard]] at::Tensor error(const at::Tensor& guess, const at::Tensor& days) const {
-    const at::Tensor known = known_.index({days});
-    return ((guess - returns_.index({days})).square() * known).sum() / known.sum().clamp_min(1);
+    const at::Tensor known = known_.index_select(0, days);
+    const at::Tensor squares = (guess - returns_.index_select(0, days)).square();
+    return (squares * known).sum() / known.sum().clamp_min(1);
   }
 
  private:
@@ -67,12 +76,14 @@ class Network : public torch::nn::Module {
 
   at::Tensor returns_;
   at::Tensor known_;
+  at::Tensor windows_;  ///< [first day, stock, day of the window]
   at::Tensor edge_index_;
   at::Tensor edge_weight_;
   std::map<int64_t, hearth::Graph> graphs_;
   hearth::nn::GATConv conv_ = register_module(
-      "conv", hearth::nn::GATConv(hearth::nn::GATConvOptions(kWindow, 8).heads(4).dropout(0.1)));
-  torch::nn::Linear hidden_ = register_module("hidden", torch::nn::Linear(32 + kWindow, 32));
+      "conv", hearth::nn::GATConv(
+                  hearth::nn::GATConvOptions(kWindow, kHeard / kHeads).heads(kHeads).dropout(0.1)));
+  torch::nn::Linear hidden_ = register_module("hidden", torch::nn::Linear(kHeard + kWindow, 32));
   torch::nn::Linear head_ = register_module("head", torch::nn::Linear(32, 1));
 };
 
@@ -108,6 +119,7 @@ void train(const Arguments& a) {
   double validation_loss = INFINITY;
   double test_loss = NAN;
   example::ProgressBar bar("epoch", a.epochs);
+  const auto start = std::chrono::steady_clock::now();
   for (int64_t epoch = 1; epoch <= a.epochs; ++epoch) {
     while (step.steps() < epoch * sampler.steps_per_epoch()) {
       step([&] { return model.loss(hw.prepare_data(sampler.indices(step.steps()) + kWindow)); });
@@ -121,6 +133,7 @@ void train(const Arguments& a) {
     }
     bar.update(epoch, [&] { return fmt::format("validation loss {:.4f}", loss); });
   }
+  const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
   bar.finish();
 
   const auto baseline_loss = model.error(at::zeros({}), test_days).item<double>();
@@ -133,7 +146,8 @@ void train(const Arguments& a) {
                                       {"validation_loss", validation_loss},
                                       {"stocks", panel.stocks()},
                                       {"edges", graph.edge_weight.numel()},
-                                      {"generated_data", !a.data}}
+                                      {"generated_data", !a.data},
+                                      {"epoch_ms", took.count() / static_cast<double>(a.epochs)}}
             << '\n';
 }
 
