@@ -192,7 +192,7 @@ def steps(setup: Setup, lora: bool = False) -> None:
         "Tokens",
         "Hearth ms",
         "Speed-up over eager",
-        "Over torch.compile",
+        "Speed-up over torch.compile",
         "Time ÷ the products' time",
         "Peak MiB",
         "Peak ÷ eager's",

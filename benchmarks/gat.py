@@ -51,6 +51,14 @@ def peers(
     return dict(runs)
 
 
+def gather_floor(graph: Graph, x: torch.Tensor, grad: torch.Tensor) -> Work:
+    """Merely reads a row for each edge: of `x` as forward must, and of `grad` as backward must."""
+    index = graph.edge_index
+    sources, targets = index[0].int(), index[1, index[0].argsort(stable=True)].int()
+    touch = torch.ops.hearth_bridge.touch_rows
+    return lambda: (touch(x, sources), touch(grad, targets))
+
+
 def aggregation(setup: Setup, graph: Graph, heads: int, channels: int, table: Table) -> None:
     nodes, index = graph.nodes, graph.edge_index
     inputs = [leaf(setup, nodes, heads, channels), *(leaf(setup, nodes, heads) for _ in range(2))]
@@ -71,9 +79,7 @@ def aggregation(setup: Setup, graph: Graph, heads: int, channels: int, table: Ta
     contestants |= {"hearth": hearth(0), "dropout": hearth(0.6)}
     contestants["plan"] = lambda: ops.graph_plan(index, nodes, nodes)
     if setup.device.type == "cpu":
-        sources, targets = index[0].int(), index[1, index[0].argsort(stable=True)].int()
-        touch = torch.ops.hearth_bridge.touch_rows
-        contestants["floor"] = lambda: (touch(x, sources), touch(grad, targets))
+        contestants["floor"] = gather_floor(graph, x, grad)
     t = setup.time(contestants)
     table.row(
         graph.name,

@@ -52,7 +52,12 @@ def graph_layer(
 
 
 def graph_layers(setup: Setup) -> None:
-    columns = ("Patched ms", "Speed-up over eager PyG", "The C++ layer's", "Share of it kept")
+    columns = (
+        "Patched ms",
+        "Speed-up over eager PyG",
+        "C++ layer's speed-up",
+        "Speed ÷ the C++ layer's",
+    )
     table = Table(f"Patched PyG layers, {IN_CHANNELS} inputs", "Layer", "Graph", *columns)
     for case in named_cases(setup):
         for name in FIVE_LAYERS:

@@ -1,15 +1,15 @@
 """Every op on awkward shapes, tiny to huge, against the same work in plain LibTorch calls."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.gat import make_graph
-from benchmarks.harness import Setup, Table, check_same, with_gradients
+from benchmarks.gat import gather_floor, make_graph
+from benchmarks.harness import Setup, Table, Work, check_same, with_gradients
 from benchmarks.library import hearth, ops
 from benchmarks.transformer import EPS, packed_ffn
 
@@ -131,7 +131,9 @@ def run(setup: Setup) -> None:
     """Each cell is Hearth's milliseconds and its speed-up."""
     most = torch.get_num_threads()
     settings = [(threads, training) for threads in sorted({1, most}) for training in (True, False)]
-    columns = [f"{'Both ways' if both else 'Forward'}, {n} thread(s)" for n, both in settings]
+    columns = [
+        f"{'Forward and backward' if both else 'Forward'}, {n} thread(s)" for n, both in settings
+    ]
     brief = Setup(setup.device, setup.seconds / 15, setup.quick, setup.compile)
     for cases in (gat, attention, ffn, norm):
         table = Table(f"{cases.__name__} against plain LibTorch", "Shape", *columns)
@@ -147,14 +149,23 @@ def run(setup: Setup) -> None:
 
 def ten_times(setup: Setup) -> None:
     """The named shapes and ten times as much, where the peers no longer fit or finish."""
-    table = Table("At ten times the size", "Work", "ms", "Ten times as much", "Of proportional")
+    table = Table(
+        "At ten times the size", "Work", "ms", "ms at ten times the size", "Scaling ratio"
+    )
+    floors: dict[str, Work] = {}
 
     def graph(times: int) -> tuple[Forward, list[Tensor]]:
         g = make_graph(setup, 169_343 * times, 2_300_000 * times, power_law=True)
         inputs = leaves(setup, (g.nodes, 8, 16), (g.nodes, 8), (g.nodes, 8))
+        if setup.device.type == "cpu":
+            floors[str(times)] = gather_floor(g, inputs[0], torch.randn_like(inputs[0]))
         return partial(
             ops.gat_aggregate, *inputs, ops.graph_plan(g.edge_index, g.nodes, g.nodes)
         ), inputs
+
+    def row(name: str, runs: Mapping[str, Work]) -> None:
+        t = setup.time(runs)
+        table.row(name, t["1"], t["10"], f"{t['10'] / t['1'] / 10:.2f}x")
 
     def window(times: int) -> tuple[Forward, list[Tensor]]:
         length = setup.size(4096) * times
@@ -172,5 +183,6 @@ def ten_times(setup: Setup) -> None:
         for times in (1, 10):
             forward, inputs = make(times)
             runs[str(times)] = with_gradients(forward, inputs, torch.randn_like(inputs[0]))
-        t = setup.time(runs)
-        table.row(name, t["1"], t["10"], f"{t['10'] / t['1'] / 10:.2f}x")
+        row(name, runs)
+    if floors:
+        row("GAT's memory-bound time", floors)
