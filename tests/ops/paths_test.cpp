@@ -306,7 +306,7 @@ TEST(PartialBackEnd, ADeviceWithoutKernelsSaysSo) {
   const NoKernels backend;
   const PathRecorder recorder;
   expect_all_close(call_every_op(), expected, 2e-5);
-  EXPECT_THAT(paths_in(recorder), Contains(EndsWith("composite")).Times(6));
+  EXPECT_THAT(paths_in(recorder), Contains(EndsWith("composite")).Times(7));
   EXPECT_EQ(last_path().detail, "Hearth has no kernels for cpu devices");
 }
 

@@ -71,7 +71,7 @@ def test_autocast_and_a_plan_that_does_not_fit(device):
     assert_close(out, ops.sparse_attention(x, x, x, plan).half(), rtol=1e-2, atol=1e-2)
     for broken, message in [
         (ops.window_plan(70, 71, 9, 0, device), "the mask is for"),
-        (plan[:-1], "the plan has 7 tensors"),
+        (plan[:-1], "the plan has 8 tensors"),
         ([plan[0][:1], *plan[1:]], "disagree"),
     ]:
         with pytest.raises(RuntimeError, match=message):

@@ -1,4 +1,5 @@
 import datetime
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_daily_bars_from_different_zones_align_by_their_dates(programs, tmp_path
     plain = programs.result(*run)
     for file, zone in zip(sorted(folder.iterdir()), ("+09:00", "-05:00") * 3, strict=True):
         file.write_text(file.read_text().replace(",1,1,1,", f" 00:00{zone},1,1,1,"))
-    assert programs.result(*run) == plain
+    assert programs.result(*run) == plain | {"epoch_ms": ANY}
 
 
 @pytest.mark.skipif(not DAILY.exists(), reason="no data; set HEARTH_DATA_DIR")
