@@ -21,8 +21,12 @@ struct WarmupCosineOptions {
   double final_ratio = 0;    ///< The last learning rate, as a share of the peak.
 };
 
-/// The options of `Schedule::linear`, which are those of the cosine.
-using LinearDecayOptions = WarmupCosineOptions;
+/// The options of `Schedule::linear`.
+struct LinearDecayOptions {
+  int64_t warmup_steps = 0;  ///< The rate rises linearly during this many first steps.
+  int64_t total_steps = 0;   ///< The step at which the decay ends, counted from 0. It must be set.
+  double final_ratio = 0;    ///< The last learning rate, as a share of the peak.
+};
 
 /// The options of `Schedule::step_decay`.
 struct StepDecayOptions {
