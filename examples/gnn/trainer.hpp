@@ -119,8 +119,9 @@ class Trainer {
         state_.save(a_.checkpoint_file(), a_.saving);
       if (group_.is_main()) {
         bar.update(done, [&] {
-          return fmt::format("loss {:.3f}  validation {:.1f}%", loss.item<double>(),
-                             100 * run_.validation.accuracy);
+          std::string text = fmt::format("loss {:.3f}", loss.item<double>());
+          if (run_.best_epoch == 0) return text;  // There has been no validation yet.
+          return fmt::format("{}  validation {:.1f}%", text, 100 * run_.validation.accuracy);
         });
       }
       if (stopped) break;
