@@ -11,7 +11,7 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 /// For how many entries of a packed plan a thread holds dk and dv until it adds them to the sums.
 HEARTH_INLINE int64_t most_waiting_entries(const attention::Problem& p) {
   if (!p.packed.exists()) return 0;
-  return shared_key_heads(p) > 0 ? p.packed.most_entries : 1;
+  return shared_key_heads(p) > 0 ? attention::kSegmentEntries : 1;
 }
 
 HEARTH_INLINE int64_t backward_scratch_per_thread(const attention::Problem& p) {
@@ -75,6 +75,7 @@ class BackwardWorker {
     next.add_keys(p_.v);
     load_queries(q);
     fill_zeros(grad_q_columns_, size_);
+    int64_t segment = q.first_entry;  // The first entry whose dk and dv are waiting.
     for (int64_t index = q.first_entry; index < q.end_entry; ++index) {
       const KeyEntry entry(p_, index);
       k_.template load<T>(p_, q, entry.keys, key_rows_);
@@ -86,19 +87,19 @@ class BackwardWorker {
         sums.in_turn(q, k_.first / kBlock, [&] {
           key_gradients(q, shape, sums.from_key(k_.first), /*accumulate=*/true, next.ahead);
         });
+      } else if (!sums.is_shared()) {
+        key_gradients(q, shape, waiting(0), /*accumulate=*/false, next.ahead);
+        sums.add(entry.keys, waiting(0));
       } else {
-        const KeyGradients<A> part = waiting(sums.is_shared() ? index - q.first_entry : 0);
-        key_gradients(q, shape, part, /*accumulate=*/false, next.ahead);
-        if (!sums.is_shared()) sums.add(entry.keys, part);
+        if (index - segment == attention::kSegmentEntries) {
+          add_segment(q, segment, index, sums);
+          segment = index;
+        }
+        key_gradients(q, shape, waiting(index - segment), /*accumulate=*/false, next.ahead);
       }
       if (b_.grad_scores != nullptr) save_score_gradients(q, shape, index);
     }
-    if (p_.packed.exists() && sums.is_shared()) {
-      sums.in_turn(q, [&] {
-        for (int64_t index = q.first_entry; index < q.end_entry; ++index)
-          sums.add(KeyEntry(p_, index).keys, waiting(index - q.first_entry));
-      });
-    }
+    if (p_.packed.exists() && sums.is_shared()) add_segment(q, segment, q.end_entry, sums);
     store_query_rows<T>(p_, b_.grad_q, q, static_cast<A>(p_.scale), query_rows_, grad_q_columns_);
   }
 
@@ -135,6 +136,19 @@ class BackwardWorker {
 
   [[nodiscard]] KeyGradients<A> waiting(int64_t slot) const {
     return {waiting_ + 2 * slot * size_, waiting_ + (2 * slot + 1) * size_};
+  }
+
+  /// Adds the waiting dk and dv of the entries from `first` to before `end` to shared sums.
+  void add_segment(const QueryBlock& q, int64_t first, int64_t end, const KeySums<A>& sums) const {
+    int64_t end_key = end == q.end_entry ? p_.keys : 0;
+    for (int64_t index = first; index < end && end_key < p_.keys; ++index) {
+      const Rows keys = KeyEntry(p_, index).keys;
+      for (int j = 0; j < keys.count; ++j) end_key = max(end_key, keys.at(j) + 1);
+    }
+    sums.in_turn_up_to(q, end_key, [&] {
+      for (int64_t index = first; index < end; ++index)
+        sums.add(KeyEntry(p_, index).keys, waiting(index - first));
+    });
   }
 
   void key_gradients(const QueryBlock& q, const BlockShape& shape, KeyGradients<A> result,

@@ -4,19 +4,26 @@
 // its group. While there is a key head for every thread, a thread takes a whole one. The key heads
 // that are left over are shared: a task is then one step, and the tasks take turns at each block of
 // keys in the order of the steps. So the sums have the same bits on any number of threads. The keys
-// of a packed plan lie anywhere, so there a step has one turn, in which it adds all that it found.
+// of a packed plan lie in no fixed blocks. There a step adds a segment of its list at a time, once
+// the step before it has got past those keys.
 #pragma once
 
 #include "attention/cpu_block.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
 
-/// Each block of keys counts its turns in a cache line of its own.
+/// Each counter has a cache line of its own.
 inline constexpr int64_t kValuesPerTurn = kFloatsPerLine;
+
+/// A block of keys counts the turns that are over. With a packed plan, a step counts the keys that
+/// it has got past.
+HEARTH_INLINE int64_t turn_counters(const attention::Problem& p) {
+  return p.packed.exists() ? p.group() * p.query_blocks() : p.key_blocks();
+}
 
 /// The values of scratch memory in a `KeySums`.
 HEARTH_INLINE int64_t key_sums_size(const attention::Problem& p) {
-  return 2 * p.keys * padded_width(p) + p.key_blocks() * kValuesPerTurn;
+  return 2 * p.keys * padded_width(p) + turn_counters(p) * kValuesPerTurn;
 }
 
 HEARTH_INLINE int64_t shared_key_heads(const attention::Problem& p) {
@@ -54,7 +61,7 @@ class KeySums {
   void clear() const {
     fill_zeros(sums_.k, p_.keys * stride_);
     fill_zeros(sums_.v, p_.keys * stride_);
-    fill_zeros(turns_, p_.key_blocks() * kValuesPerTurn);
+    fill_zeros(turns_, turn_counters(p_) * kValuesPerTurn);
   }
 
   [[nodiscard]] KeyGradients<A> from_key(int64_t key) const {
@@ -83,13 +90,20 @@ class KeySums {
   template <class F>
   HEARTH_INLINE void in_turn(const QueryBlock& q, int64_t key_block, const F& add) const {
     if (!shared_) return add();
-    take_turn(key_block, steps_before(q, key_block), add);
+    const int64_t mine = steps_before(q, key_block);
+    wait_for_count(counter(key_block), mine);
+    add();
+    set_count(counter(key_block), mine + 1);
   }
 
-  /// Calls `add` once every earlier step has had its one turn.
+  /// Calls `add` once every earlier step has added all that it has for the keys before `end_key`.
+  /// A step's last call has the end of all keys.
   template <class F>
-  HEARTH_INLINE void in_turn(const QueryBlock& q, const F& add) const {
-    take_turn(0, q.h % p_.group() * p_.query_blocks() + q.index, add);
+  HEARTH_INLINE void in_turn_up_to(const QueryBlock& q, int64_t end_key, const F& add) const {
+    const int64_t step = q.h % p_.group() * p_.query_blocks() + q.index;
+    if (step > 0) wait_for_count(counter(step - 1), end_key);
+    add();
+    set_count(counter(step), end_key);
   }
 
   template <class T>
@@ -104,12 +118,8 @@ class KeySums {
   }
 
  private:
-  template <class F>
-  HEARTH_INLINE void take_turn(int64_t counter, int64_t mine, const F& add) const {
-    auto* const turn = reinterpret_cast<int64_t*>(turns_ + counter * kValuesPerTurn);
-    wait_for_turn(turn, mine);
-    add();
-    end_turn(turn);
+  [[nodiscard]] int64_t* counter(int64_t index) const {
+    return reinterpret_cast<int64_t*>(turns_ + index * kValuesPerTurn);
   }
 
   /// How many steps before that of `q` see this block of keys.

@@ -80,16 +80,17 @@ struct Plan {
 
 /// Fills a list of keys that has fewer than `kBlock`.
 inline constexpr int32_t kNoKey = -1;
+inline constexpr int kSegmentEntries = 16;
 
 /// The same mask as a `Plan`, with its entries packed into fewer, fuller blocks. Its blocks of
 /// queries are cut from another order of the queries, and an entry is up to `kBlock` keys from
-/// anywhere. Within one list of entries, no key comes twice.
+/// anywhere. Within one list of entries, no key comes twice. A list is cut into segments of
+/// `kSegmentEntries` entries, and the keys of a segment lie after those of the segment before it.
 struct PackedPlan {
   const int32_t* query_order = nullptr;  ///< [planes, queries]. Null if there is no such plan.
   BlockLists by_query;                   ///< Its `blocks` are indices into `key_lists`.
   const int32_t* key_lists = nullptr;    ///< [lists, kBlock]
   const uint64_t* bits = nullptr;        ///< [patterns, kBlock]: for each key, a bit for each query
-  int64_t most_entries = 0;              ///< Of one block of queries.
 
   [[nodiscard]] HEARTH_INLINE bool exists() const { return query_order != nullptr; }
 };

@@ -79,16 +79,17 @@ class AttentionMask:
 
     @staticmethod
     def neighborhood_2d(
-        grid_width: int, height: int, width: int, border: Border = "clip"
+        grid_width: int, window_height: int, window_width: int, border: Border = "clip"
     ) -> AttentionMask:
-        """A query sees the `height` by `width` cells around its own. Both sizes are odd.
+        """A query sees the `window_height` by `window_width` cells around its own.
 
         The tokens are the cells of a grid, row by row, as an image's patches are. Near an edge
-        the rectangle is cut off, or with "shift" moved inwards, as in NATTEN.
+        the rectangle is cut off, or with "shift" moved inwards, as in NATTEN. The window's sizes
+        must be odd, the keys must fill whole rows, and there must be no more queries than keys.
         """
         if border not in ("clip", "shift"):
             raise ValueError(f"AttentionMask: border is {border!r}; expected 'clip' or 'shift'")
-        steps = (NEIGHBORHOOD, grid_width, height, width, int(border == "shift"))
+        steps = (NEIGHBORHOOD, grid_width, window_height, window_width, int(border == "shift"))
         return AttentionMask()._set(steps)
 
     @staticmethod

@@ -60,9 +60,9 @@ TEST(AttentionMask, EachRuleKeepsWhatItsFormulaSays) {
 TEST(AttentionMask, ANeighborhoodIsARectangleOfTheGrid) {
   // Whether two coordinates on an axis of `cells` are within a window of `size`.
   const auto near = [](const Tensor& query, const Tensor& key, int64_t size, int64_t cells,
-                       Border border) {
+                       GridBorder border) {
     Tensor first = query - size / 2;
-    if (border == Border::Shift) first = first.clamp(0, std::max<int64_t>(cells - size, 0));
+    if (border == GridBorder::Shift) first = first.clamp(0, std::max<int64_t>(cells - size, 0));
     return (key >= first) & (key < first + size);
   };
   for (const auto& [rows, columns, height, width] :
@@ -71,7 +71,7 @@ TEST(AttentionMask, ANeighborhoodIsARectangleOfTheGrid) {
     for (const int64_t queries : {keys, keys / 3 + 1}) {
       const Tensor p = at::arange(keys - queries, keys).unsqueeze(1);
       const Tensor j = at::arange(keys);
-      for (const Border border : {Border::Clip, Border::Shift}) {
+      for (const GridBorder border : {GridBorder::Clip, GridBorder::Shift}) {
         SCOPED_TRACE(c10::str(rows, " x ", columns, " cells, ", queries, " queries"));
         const Tensor expected =
             near(p.floor_divide(columns), j.floor_divide(columns), height, rows, border) &

@@ -1,6 +1,7 @@
 // Masks that scatter their entries, which the CPU kernel computes in an order of its own.
 #include <ATen/Parallel.h>
 #include <hearth/ops/attention.hpp>
+#include <hearth/runtime/hardware_manager.hpp>
 
 #include "support/paths.hpp"
 
@@ -35,17 +36,20 @@ std::vector<Case> scattered_cases() {
   const Tensor by_head = at::cat(
       {AttentionMask::dilated(3).to_dense(200, 200), AttentionMask::dilated(7).to_dense(200, 200)},
       1);
-  return {{"a dilated window", dilated, 256, 256},
-          {"the same as a tensor", dilated.to_dense(301, 301), 301, 301, 24, 2},
-          {"fewer queries than keys", dilated, 67, 333, 7},
-          {"more queries than keys", dilated & AttentionMask::causal(), 290, 170},
-          {"full blocks", AttentionMask::dilated(2), 256, 256, 64},
-          {"a mask for each head", by_head, 200, 200, 16, 2},
-          {"padding", dilated & AttentionMask::key_padding(torch::tensor({0, 150})), 260, 260},
-          {"a global token", dilated | AttentionMask::global_tokens({5}), 400, 400},
-          {"a neighbourhood", AttentionMask::neighborhood_2d(23, 5, 3), 17 * 23, 17 * 23},
-          {"a shifted one", AttentionMask::neighborhood_2d(24, 7, 7, Border::Shift), 576, 576, 40},
-          {"1% at random", at::rand({300, 300}).lt(0.01), 300, 300}};
+  return {
+      {"a dilated window", dilated, 256, 256},
+      {"the same as a tensor", dilated.to_dense(301, 301), 301, 301, 24, 2},
+      {"fewer queries than keys", dilated, 67, 333, 7},
+      {"more queries than keys", dilated & AttentionMask::causal(), 290, 170},
+      {"full blocks", AttentionMask::dilated(2), 256, 256, 64},
+      {"lists of several segments",
+       AttentionMask::dilated(2) | AttentionMask::global_tokens({4310}), 200, 4400, 4},
+      {"a mask for each head", by_head, 200, 200, 16, 2},
+      {"padding", dilated & AttentionMask::key_padding(torch::tensor({0, 150})), 260, 260},
+      {"a global token", dilated | AttentionMask::global_tokens({5}), 400, 400},
+      {"a neighbourhood", AttentionMask::neighborhood_2d(23, 5, 3), 17 * 23, 17 * 23},
+      {"a shifted one", AttentionMask::neighborhood_2d(24, 7, 7, GridBorder::Shift), 576, 576, 40},
+      {"1% at random", at::rand({300, 300}).lt(0.01), 300, 300}};
 }
 
 std::vector<Tensor> attend(const std::vector<Tensor>& tensors, const Plan& plan, double dropout,
@@ -115,6 +119,21 @@ TEST_P(PackedAttention, IgnoresKeysThatNoQuerySees) {
   const std::vector<Tensor> expected = attend(in, packed_only(c.plan()), 0);
   for (const int keys_or_values : {1, 2}) in[keys_or_values].slice(2, 0, c.keys, 4).fill_(NAN);
   expect_all_close(attend(in, packed_only(c.plan()), 0), expected, 0);
+}
+
+TEST(PackedPlan, NeedsNoScratchForAllKeysOnEveryThread) {
+  const HardwareManager hw({.device = "cpu", .threads = 1});
+  const Case c{"long lists", AttentionMask::dilated(2), 128, 32768};
+  const std::vector<Tensor> in = c.inputs(at::kFloat);
+  const Plan plan = packed_only(c.plan());
+  const auto peak = [&](int threads) {
+    at::set_num_threads(threads);
+    hw.reset_peak_memory();
+    const uint64_t before = hw.memory_stats().allocated;
+    attend(in, plan, 0);
+    return hw.memory_stats().peak - before;
+  };
+  EXPECT_LT(peak(16), 3 * peak(2) / 2);
 }
 
 TEST(PackedPlan, IsLeftOutWhereItWouldSaveLittle) {

@@ -92,7 +92,7 @@ class RandomMasks {
       case 9:
         return AttentionMask::neighborhood_2d(std::gcd(keys, up_to(2) == 1 ? 60 : 64 * 63 * 65),
                                               2 * up_to(6) - 1, 2 * up_to(6) - 1,
-                                              up_to(2) == 1 ? Border::Clip : Border::Shift);
+                                              up_to(2) == 1 ? GridBorder::Clip : GridBorder::Shift);
       default: return AttentionMask::documents(flips({keys}, 0.02).cumsum(0).remainder(2));
     }
   }

@@ -23,7 +23,7 @@ enum class Alignment : std::uint8_t {
 };
 
 /// What a neighbourhood does where it would reach past an edge of the grid.
-enum class Border : std::uint8_t {
+enum class GridBorder : std::uint8_t {
   Clip,   ///< It is cut off, so that the query stays at its centre and sees fewer keys.
   Shift,  ///< It moves inwards, so that every query sees as many keys, as in NATTEN.
 };
@@ -60,11 +60,12 @@ class HEARTH_API AttentionMask {
   static AttentionMask strided(int64_t stride, int64_t width = 1);
 
   /// The tokens are the cells of a grid that is `grid_width` wide, row by row, as an image's
-  /// patches are. A query sees the `height` by `width` cells around its own; both sizes are odd.
-  /// Near an edge that rectangle is cut off, or with `Border::Shift` moved inwards. The number of
-  /// keys must be a multiple of `grid_width`.
-  static AttentionMask neighborhood_2d(int64_t grid_width, int64_t height, int64_t width,
-                                       Border border = Border::Clip);
+  /// patches are. A query sees the `window_height` by `window_width` cells around its own, and both
+  /// of those sizes are odd. Near an edge that rectangle is cut off, or with `GridBorder::Shift`
+  /// moved inwards. The keys must fill whole rows of the grid, and there must be no more queries
+  /// than keys.
+  static AttentionMask neighborhood_2d(int64_t grid_width, int64_t window_height,
+                                       int64_t window_width, GridBorder border = GridBorder::Clip);
 
   /// The tokens at these positions see all keys, and all queries see them.
   static AttentionMask global_tokens(std::vector<int64_t> positions);

@@ -40,12 +40,14 @@ void run_tasks_in_shares(int64_t count, void (*run)(const void*, int64_t, int),
   });
 }
 
-void wait_for_turn(const int64_t* turn, int64_t mine) {
+void wait_for_count(const int64_t* counter, int64_t count) {
   // A turn lasts microseconds, which is less than it takes to wake a thread that sleeps.
-  while (__atomic_load_n(turn, __ATOMIC_ACQUIRE) != mine) std::this_thread::yield();
+  while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) std::this_thread::yield();
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes it.
-void end_turn(int64_t* turn) { __atomic_fetch_add(turn, 1, __ATOMIC_RELEASE); }
+void set_count(int64_t* counter, int64_t count) {
+  __atomic_store_n(counter, count, __ATOMIC_RELEASE);
+}
 
 }  // namespace hearth::kernels::cpu

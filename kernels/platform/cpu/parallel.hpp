@@ -34,9 +34,10 @@ HEARTH_INLINE void parallel_row_tasks(int64_t count, const F& body) {
   run_tasks_in_shares(count, call_task<F>, &body);
 }
 
-/// Lets tasks of one `parallel_tasks` take turns at something. `turn` counts the turns that are
-/// over. A task may wait only for tasks with lower numbers, which are sure to have started.
-void wait_for_turn(const int64_t* turn, int64_t mine);
-void end_turn(int64_t* turn);
+/// Lets the tasks of one `parallel_tasks` take turns: one waits until another has set `counter` to
+/// at least `count`. A task may wait only for tasks with lower numbers, which are sure to have
+/// started. `parallel_row_tasks` gives no such guarantee, so its tasks must never wait.
+void wait_for_count(const int64_t* counter, int64_t count);
+void set_count(int64_t* counter, int64_t count);
 
 }  // namespace hearth::kernels::cpu

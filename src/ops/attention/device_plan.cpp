@@ -33,7 +33,7 @@ Rule trial_rule(int64_t keys) {
   std::fill(ids.begin() + keys * 3 / 4, ids.end(), 1);
   const Rule layout = array_rule(on_host({1, 0, 1}).to(at::kBool).view({1, 3}), 70, /*copy=*/false);
   const Rule scattered = either(both(dilated_rule(7), layout),
-                                neighborhood_rule(/*grid_width=*/20, 5, 3, Border::Shift));
+                                neighborhood_rule(/*grid_width=*/20, 5, 3, GridBorder::Shift));
   return both(
       either(either(documents_rule(on_host(ids)), global_rule({1})), scattered),
       both(window_rule(140, 70, Alignment::BottomRight), padding_rule(on_host({keys, keys / 4}))));

@@ -67,7 +67,7 @@ class MaskDecoder {
       case MaskCode::Neighborhood: {
         const at::IntArrayRef given = take(steps_, 4);
         return AttentionMask::neighborhood_2d(given[0], given[1], given[2],
-                                              given[3] != 0 ? Border::Shift : Border::Clip);
+                                              given[3] != 0 ? GridBorder::Shift : GridBorder::Clip);
       }
       case MaskCode::GlobalTokens:
         return AttentionMask::global_tokens(take(steps_, number()).vec());

@@ -112,7 +112,7 @@ std::vector<Pattern> by_query_and_key(const std::vector<Pattern>& patterns) {
 }  // namespace
 
 std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t keys,
-                                 c10::Device device) {
+                                 c10::Device device, bool packs) {
   const std::unique_ptr<HostRule> readable = rule.for_host();
   const auto query_blocks = kernels::ceil_div<int64_t>(queries, kBlock);
   const auto key_blocks = kernels::ceil_div<int64_t>(keys, kBlock);
@@ -143,9 +143,8 @@ std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t 
   append_lists(plan, by_query);
   append_lists(plan, by_key);
   plan.push_back(tensor_of(by_query_and_key(patterns), at::kLong));
-  const bool for_cpu_kernel = device.is_cpu() && !is_gpu(device);
-  plan.push_back(for_cpu_kernel ? pack_plan({by_query, patterns, queries, keys})
-                                : at::empty({0}, at::kLong));
+  plan.push_back(packs ? pack_plan({by_query, patterns, queries, keys})
+                       : at::empty({0}, at::kLong));
   for (Tensor& tensor : plan) tensor = upload(tensor, device);
   const std::optional<Band> band = rule.band(queries, keys);
   MaskPlan::append_facts(plan, rule, queries, keys,

@@ -10,8 +10,9 @@
 namespace hearth {
 
 struct AttentionMask::State {
-  /// The lengths, the device, and the GPU's planner where that may make the plan.
-  using Key = std::tuple<int64_t, int64_t, c10::Device, const kernels::planning::Kernels*>;
+  /// The lengths, the device, the GPU's planner where that may make the plan, and whether the plan
+  /// is for the kernels or only for inspecting the mask.
+  using Key = std::tuple<int64_t, int64_t, c10::Device, const kernels::planning::Kernels*, bool>;
 
   struct Planned {
     Key key;
@@ -64,10 +65,11 @@ struct AttentionMask::State {
   }
 
   std::vector<at::Tensor> host_plan(int64_t queries, int64_t keys) {
-    return plan_for({queries, keys, at::kCPU, nullptr}, /*capturing=*/false, [&] {
-      detail::check_lengths(*rule, queries, keys);
-      return detail::plan_on_host(*rule, queries, keys, at::kCPU);
-    });
+    return plan_for({queries, keys, at::kCPU, nullptr, /*for_kernels=*/false}, /*capturing=*/false,
+                    [&] {
+                      detail::check_lengths(*rule, queries, keys);
+                      return detail::plan_on_host(*rule, queries, keys, at::kCPU);
+                    });
   }
 
   const detail::Rule rule;
@@ -103,9 +105,9 @@ AttentionMask AttentionMask::strided(int64_t stride, int64_t width) {
   return AttentionMask(detail::strided_rule(stride, width));
 }
 
-AttentionMask AttentionMask::neighborhood_2d(int64_t grid_width, int64_t height, int64_t width,
-                                             Border border) {
-  return AttentionMask(detail::neighborhood_rule(grid_width, height, width, border));
+AttentionMask AttentionMask::neighborhood_2d(int64_t grid_width, int64_t window_height,
+                                             int64_t window_width, GridBorder border) {
+  return AttentionMask(detail::neighborhood_rule(grid_width, window_height, window_width, border));
 }
 
 AttentionMask AttentionMask::global_tokens(std::vector<int64_t> positions) {
@@ -135,9 +137,10 @@ AttentionMask AttentionMask::operator|(const AttentionMask& other) const {
 std::vector<at::Tensor> AttentionMask::plan(int64_t q_len, int64_t k_len,
                                             c10::Device device) const {
   device = detail::with_index(device);
-  return state_->plan_for({q_len, k_len, device, detail::device_planner(device)},
-                          detail::is_capturing(device),
-                          [&] { return detail::plan_mask(*state_->rule, q_len, k_len, device); });
+  return state_->plan_for(
+      {q_len, k_len, device, detail::device_planner(device), /*for_kernels=*/true},
+      detail::is_capturing(device),
+      [&] { return detail::plan_mask(*state_->rule, q_len, k_len, device); });
 }
 
 double AttentionMask::density(int64_t q_len, int64_t k_len) const {

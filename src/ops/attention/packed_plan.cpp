@@ -24,8 +24,10 @@ using kernels::attention::kStrip;
 using kernels::planning::bit_span;
 using KeyList = std::array<int32_t, kBlock>;
 
-/// Queries are reordered within chunks of this many, which bounds the memory that it takes.
-constexpr int64_t kChunkQueries = 8192;
+/// Queries are reordered within chunks of up to this many.
+constexpr int64_t kMostChunkQueries = 8192;
+/// A chunk ends sooner if its queries' sets of keys have this many words, which bounds the memory.
+constexpr int64_t kMostChunkWords = 1 << 19;
 /// Packing is not tried on a mask that already keeps this share of what the kernel computes.
 constexpr double kDenseEnough = 0.6;
 /// Gathering a key and scattering its gradients, in the units of the work.
@@ -73,17 +75,55 @@ Work unpacked_work(const ListedMask& mask) {
   return total;
 }
 
-/// The sections of the tensor. It starts with the offset of each, and `most_entries`.
+/// The sections of the tensor. It starts with the offset of each.
 enum Section : uint8_t { QueryOrder, Offsets, Blocks, Patterns, KeyLists, Bits, kSections };
-constexpr int64_t kMostEntriesWord = kSections;
+
+/// Whole blocks of queries of one plane, which are reordered among themselves.
+struct QueryChunk {
+  int64_t first_list;
+  int64_t lists = 0;
+};
+
+std::vector<QueryChunk> chunks_of(const ListedMask& mask) {
+  const auto query_blocks = kernels::ceil_div<int64_t>(mask.queries, kBlock);
+  std::vector<QueryChunk> chunks;
+  int64_t words = 0;
+  for (int64_t list = 0; list < std::ssize(mask.lists); ++list) {
+    const bool starts_plane = list % query_blocks == 0;
+    if (starts_plane || chunks.back().lists * kBlock == kMostChunkQueries ||
+        words >= kMostChunkWords) {
+      chunks.push_back({list});
+      words = 0;
+    }
+    ++chunks.back().lists;
+    words += std::ssize(mask.lists[list]) * kBlock;
+  }
+  return chunks;
+}
+
+/// The keys that each query of a chunk sees.
+std::vector<KeySet> keys_of(const ListedMask& mask, QueryChunk chunk) {
+  const int64_t first_block = chunk.first_list % kernels::ceil_div<int64_t>(mask.queries, kBlock);
+  std::vector<KeySet> rows(std::min(chunk.lists * kBlock, mask.queries - first_block * kBlock));
+  for (int64_t query = 0; query < std::ssize(rows); ++query) {
+    const std::vector<Entry>& list = mask.lists[chunk.first_list + query / kBlock];
+    rows[query].reserve(list.size());
+    for (const Entry& entry : list) {
+      const uint64_t bits = entry.pattern == kFull
+                                ? bit_span(0, mask.keys - 1 - int64_t{entry.block} * kBlock)
+                                : mask.patterns[entry.pattern][query % kBlock];
+      if (bits != 0) rows[query].push_back({entry.block, bits});
+    }
+  }
+  return rows;
+}
 
 class Packer {
  public:
-  explicit Packer(const ListedMask& mask) : mask_(mask), lists_(mask.lists.size()) {
-    const auto chunks = kernels::ceil_div(mask.queries, kChunkQueries);
-    kernels::cpu::parallel_tasks(planes_ * chunks, [&](int64_t task, int /*thread*/) {
-      pack_chunk(task / chunks, task % chunks * kChunkQueries);
-    });
+  Packer(const ListedMask& mask, const std::vector<QueryChunk>& chunks)
+      : mask_(mask), lists_(mask.lists.size()) {
+    kernels::cpu::parallel_tasks(std::ssize(chunks),
+                                 [&](int64_t task, int /*thread*/) { pack_chunk(chunks[task]); });
   }
 
   [[nodiscard]] double work() const {
@@ -98,7 +138,7 @@ class Packer {
     const std::array<std::span<const std::byte>, kSections> sections{
         bytes(order_),        bytes(flat.offsets), bytes(flat.blocks),
         bytes(flat.patterns), bytes(key_lists),    bytes(patterns)};
-    std::vector<int64_t> starts{kMostEntriesWord + 1};
+    std::vector<int64_t> starts{kSections};
     for (const auto& section : sections)
       starts.push_back(starts.back() +
                        kernels::ceil_div<int64_t>(std::ssize(section), sizeof(int64_t)));
@@ -110,7 +150,6 @@ class Packer {
       std::ranges::copy(sections.at(section),
                         reinterpret_cast<std::byte*>(words + starts[section]));
     }
-    words[kMostEntriesWord] = std::ssize(*std::ranges::max_element(lists_, {}, std::ranges::size));
     return packed;
   }
 
@@ -121,22 +160,10 @@ class Packer {
     uint64_t queries;
   };
 
-  [[nodiscard]] KeySet keys_of(int64_t plane, int64_t query) const {
-    const std::vector<Entry>& list = mask_.lists[plane * query_blocks_ + query / kBlock];
-    KeySet keys;
-    keys.reserve(list.size());
-    for (const Entry& entry : list) {
-      const uint64_t bits = entry.pattern == kFull
-                                ? bit_span(0, mask_.keys - 1 - int64_t{entry.block} * kBlock)
-                                : mask_.patterns[entry.pattern][query % kBlock];
-      if (bits != 0) keys.push_back({entry.block, bits});
-    }
-    return keys;
-  }
-
-  void pack_chunk(int64_t plane, int64_t first_query) {
-    std::vector<KeySet> rows(std::min(kChunkQueries, mask_.queries - first_query));
-    for (int64_t i = 0; i < std::ssize(rows); ++i) rows[i] = keys_of(plane, first_query + i);
+  void pack_chunk(QueryChunk chunk) {
+    const int64_t plane = chunk.first_list / query_blocks_;
+    const int64_t first_query = chunk.first_list % query_blocks_ * kBlock;
+    const std::vector<KeySet> rows = keys_of(mask_, chunk);
     const std::vector<int32_t> order = order_queries(rows);
     for (int64_t i = 0; i < std::ssize(order); ++i)
       order_[plane * mask_.queries + first_query + i] =
@@ -144,30 +171,32 @@ class Packer {
     for (int64_t first = 0; first < std::ssize(order); first += kBlock) {
       const auto queries =
           std::span(order).subspan(first, std::min<int64_t>(kBlock, std::ssize(order) - first));
-      lists_[plane * query_blocks_ + (first_query + first) / kBlock] =
+      lists_[chunk.first_list + first / kBlock] =
           entries_of(columns_of(rows, queries), std::ssize(queries));
     }
   }
 
-  /// The keys that a block of queries sees. Those that the same strips see lie together.
+  /// The keys that a block of queries sees. Within a segment, those that the same strips see lie
+  /// together.
   static std::vector<Column> columns_of(const std::vector<KeySet>& rows,
                                         std::span<const int32_t> queries) {
     std::map<int32_t, Pattern> by_block;
     for (size_t i = 0; i < queries.size(); ++i) {
       for (const KeyWord& word : rows[queries[i]]) by_block[word.block][i] = word.bits;
     }
-    constexpr int kStrips = kBlock / kStrip;
-    std::array<std::vector<Column>, size_t{kStrips} * kStrips> by_strips;
+    std::vector<Column> columns;
     for (const auto& [block, by_query] : by_block) {
       const Pattern by_key = transposed(by_query);
       for (int j = 0; j < kBlock; ++j) {
-        if (by_key[j] == 0) continue;
-        const auto [first, last] = strips_of(by_key[j]);
-        by_strips.at(first * kStrips + last).push_back({block * kBlock + j, by_key[j]});
+        if (by_key[j] != 0) columns.push_back({block * kBlock + j, by_key[j]});
       }
     }
-    std::vector<Column> columns;
-    for (const auto& some : by_strips) columns.insert(columns.end(), some.begin(), some.end());
+    constexpr size_t kSegmentKeys = size_t{kernels::attention::kSegmentEntries} * kBlock;
+    for (size_t first = 0; first < columns.size(); first += kSegmentKeys) {
+      std::ranges::stable_sort(
+          std::span(columns).subspan(first, std::min(kSegmentKeys, columns.size() - first)), {},
+          [](const Column& column) { return strips_of(column.queries); });
+    }
     return columns;
   }
 
@@ -205,16 +234,17 @@ class Packer {
 }  // namespace
 
 at::Tensor pack_plan(const ListedMask& mask) {
+  const auto none = [] { return at::empty({0}, at::kLong); };
   // A call with fewer queries, as in decoding, seldom uses its plan often enough to repay this.
-  if (mask.queries >= kBlock) {
-    const Work unpacked = unpacked_work(mask);
-    const auto work = static_cast<double>(unpacked.done);
-    if (static_cast<double>(unpacked.kept_entries) < kDenseEnough * work * kStrip) {
-      Packer packer(mask);
-      if (packer.work() <= kMostWorkLeft * work) return packer.to_tensor();
-    }
-  }
-  return at::empty({0}, at::kLong);
+  if (mask.queries < kBlock) return none();
+  const Work unpacked = unpacked_work(mask);
+  const auto work = static_cast<double>(unpacked.done);
+  if (static_cast<double>(unpacked.kept_entries) >= kDenseEnough * work * kStrip) return none();
+  const std::vector<QueryChunk> chunks = chunks_of(mask);
+  const QueryChunk sample = chunks[(chunks.size() - 1) / 2];
+  if (has_no_structure(keys_of(mask, sample), kMostWorkLeft)) return none();
+  Packer packer(mask, chunks);
+  return packer.work() <= kMostWorkLeft * work ? packer.to_tensor() : none();
 }
 
 kernels::attention::PackedPlan packed_arrays(const at::Tensor& packed) {
@@ -225,8 +255,7 @@ kernels::attention::PackedPlan packed_arrays(const at::Tensor& packed) {
   return {.query_order = ints(QueryOrder),
           .by_query = {static_cast<const int64_t*>(section(Offsets)), ints(Blocks), ints(Patterns)},
           .key_lists = ints(KeyLists),
-          .bits = static_cast<const uint64_t*>(section(Bits)),
-          .most_entries = words[kMostEntriesWord]};
+          .bits = static_cast<const uint64_t*>(section(Bits))};
 }
 
 }  // namespace hearth::detail

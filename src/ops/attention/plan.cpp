@@ -26,7 +26,7 @@ std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t key
   TORCH_CHECK(!is_capturing(device),
               "AttentionMask: the host must plan this mask, which it cannot do during a graph "
               "capture; make the mask before the capture, and run a step with it");
-  return plan_on_host(rule, queries, keys, device);
+  return plan_on_host(rule, queries, keys, device, /*packs=*/device.is_cpu() && !is_gpu(device));
 }
 
 c10::Device with_index(c10::Device device) {

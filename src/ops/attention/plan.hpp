@@ -17,9 +17,10 @@ c10::Device with_index(c10::Device device);
 std::vector<Tensor> plan_mask(const MaskRule& rule, int64_t queries, int64_t keys,
                               c10::Device device);
 
-/// This waits for a GPU only to read those of the rule's tensors that lie on one.
+/// This waits for a GPU only to read those of the rule's tensors that lie on one. Packing
+/// takes time, and serves only the CPU kernel.
 std::vector<Tensor> plan_on_host(const MaskRule& rule, int64_t queries, int64_t keys,
-                                 c10::Device device);
+                                 c10::Device device, bool packs = false);
 
 /// Null unless `device` is a GPU for which this build has kernels.
 const kernels::planning::Kernels* device_planner(c10::Device device);

@@ -7,6 +7,7 @@
 #include "ops/attention/query_order.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 #include <optional>
@@ -16,6 +17,8 @@
 
 namespace hearth::detail {
 namespace {
+
+using kernels::attention::kStrip;
 
 /// Calls `visit(block, bits of a, bits of b)` for each block in which either set has a key.
 template <class F>
@@ -37,21 +40,50 @@ int64_t hamming_distance(const KeySet& a, const KeySet& b) {
   return count;
 }
 
-/// The distances from a few sample queries to the later ones that are most like them, ascending.
-std::vector<int32_t> offsets_of_similar_queries(const std::vector<KeySet>& rows) {
-  constexpr int kSamples = 3;
-  constexpr int64_t kOffsetsPerSample = 6;
+KeySet union_of(const KeySet& a, const KeySet& b) {
+  KeySet both;
+  both.reserve(a.size());
+  for_each_word(a, b,
+                [&](int32_t block, uint64_t x, uint64_t y) { both.push_back({block, x | y}); });
+  return both;
+}
+
+/// How many keys lie in the aligned strips that hold any of `keys`.
+int64_t keys_in_strips(const KeySet& keys) {
+  constexpr uint64_t kStripBits = (uint64_t{1} << kStrip) - 1;
+  int64_t count = 0;
+  for (const KeyWord& word : keys) {
+    for (uint64_t bits = word.bits; bits != 0; bits >>= kStrip)
+      count += (bits & kStripBits) != 0 ? kStrip : 0;
+  }
+  return count;
+}
+
+/// Three of `count` queries, from the first half.
+std::array<int64_t, 3> sample_queries(int64_t count) {
   constexpr int kParts = 7;  // A prime, so that the samples seldom all lie on the edge of a grid.
+  return {count / kParts, 2 * count / kParts, 3 * count / kParts};
+}
+
+/// The offsets from `query` to at most `count` later queries whose keys are most like its own.
+std::vector<int32_t> offsets_of_nearest(const std::vector<KeySet>& rows, int64_t query,
+                                        size_t count) {
+  std::vector<std::pair<int64_t, int32_t>> by_distance;
+  for (int32_t offset = 1; query + offset < std::ssize(rows); ++offset)
+    by_distance.emplace_back(hamming_distance(rows[query], rows[query + offset]), offset);
+  std::vector<int32_t> offsets(std::min(count, by_distance.size()));
+  std::ranges::partial_sort(by_distance, by_distance.begin() + std::ssize(offsets));
+  for (size_t k = 0; k < offsets.size(); ++k) offsets[k] = by_distance[k].second;
+  return offsets;
+}
+
+/// The offsets from a few sample queries to the later ones that are most like them, ascending.
+std::vector<int32_t> offsets_of_similar_queries(const std::vector<KeySet>& rows) {
+  constexpr size_t kOffsetsPerSample = 6;
   std::vector<int32_t> offsets{1};
-  for (int part = 1; part <= kSamples; ++part) {
-    const int64_t sample = std::ssize(rows) * part / kParts;
-    std::vector<std::pair<int64_t, int32_t>> by_distance;
-    for (int32_t offset = 1; sample + offset < std::ssize(rows); ++offset)
-      by_distance.emplace_back(hamming_distance(rows[sample], rows[sample + offset]), offset);
-    const auto end =
-        by_distance.begin() + std::min<int64_t>(kOffsetsPerSample, std::ssize(by_distance));
-    std::ranges::partial_sort(by_distance, end);
-    for (auto near = by_distance.begin(); near != end; ++near) offsets.push_back(near->second);
+  for (const int64_t sample : sample_queries(std::ssize(rows))) {
+    const std::vector<int32_t> nearest = offsets_of_nearest(rows, sample, kOffsetsPerSample);
+    offsets.insert(offsets.end(), nearest.begin(), nearest.end());
   }
   std::ranges::sort(offsets);
   offsets.erase(std::ranges::unique(offsets).begin(), offsets.end());
@@ -80,15 +112,15 @@ class Groups {
       if (free_group_of_[*members(group)] == kNone) continue;
       mark(group, kNone);
       std::optional<int32_t> partner = most_similar(group);
-      if (!partner) partner = std::exchange(waiting, waiting ? std::nullopt : std::optional(group));
-      if (!partner) continue;
+      if (!partner && !waiting) {
+        waiting = group;
+        continue;
+      }
+      if (!partner) std::swap(partner, waiting);
       mark(*partner, kNone);
       append(group);
       append(*partner);
-      KeySet& both = keys.emplace_back();
-      both.reserve(keys_[group].size());
-      for_each_word(keys_[group], keys_[*partner],
-                    [&](int32_t block, uint64_t a, uint64_t b) { both.push_back({block, a | b}); });
+      keys.push_back(union_of(keys_[group], keys_[*partner]));
     }
     if (waiting) append(*waiting);
     std::ranges::copy(order, order_.begin());
@@ -139,6 +171,20 @@ class Groups {
 };
 
 }  // namespace
+
+bool has_no_structure(const std::vector<KeySet>& rows, double share) {
+  return std::ranges::all_of(sample_queries(std::ssize(rows)), [&](int64_t sample) {
+    KeySet of_neighbors = rows[sample];
+    KeySet of_nearest = rows[sample];
+    int64_t neighbor = sample;
+    for (const int32_t offset : offsets_of_nearest(rows, sample, kStrip - 1)) {
+      of_neighbors = union_of(of_neighbors, rows[++neighbor]);
+      of_nearest = union_of(of_nearest, rows[sample + offset]);
+    }
+    const auto fewest_keys = static_cast<double>(hamming_distance(of_nearest, {}));
+    return fewest_keys > share * static_cast<double>(keys_in_strips(of_neighbors));
+  });
+}
 
 std::vector<int32_t> order_queries(const std::vector<KeySet>& rows) {
   Groups groups(rows);

@@ -323,14 +323,14 @@ Rule strided_rule(int64_t stride, int64_t width) {
   return std::make_shared<PeriodicRule>(stride, width, /*follows_query=*/false);
 }
 
-Rule neighborhood_rule(int64_t grid_width, int64_t height, int64_t width, Border border) {
+Rule neighborhood_rule(int64_t grid_width, int64_t height, int64_t width, GridBorder border) {
   check_count("grid_width", grid_width);
-  check_count("height", height);
-  check_count("width", width);
+  check_count("window_height", height);
+  check_count("window_width", width);
   TORCH_CHECK(height % 2 == 1 && width % 2 == 1, "AttentionMask: the neighbourhood is ", height,
               " by ", width, "; expected odd sizes, so that the query is at its centre");
   return std::make_shared<NeighborhoodRule>(
-      planning::Neighborhood{grid_width, height, width, border == Border::Shift});
+      planning::Neighborhood{grid_width, height, width, border == GridBorder::Shift});
 }
 
 Rule global_rule(std::vector<int64_t> positions) {

@@ -86,7 +86,7 @@ void check_mask_array(const at::Tensor& keep);
 Rule window_rule(std::optional<int64_t> left, std::optional<int64_t> right, Alignment alignment);
 Rule dilated_rule(int64_t step);
 Rule strided_rule(int64_t stride, int64_t width);
-Rule neighborhood_rule(int64_t grid_width, int64_t height, int64_t width, Border border);
+Rule neighborhood_rule(int64_t grid_width, int64_t height, int64_t width, GridBorder border);
 Rule global_rule(std::vector<int64_t> positions);
 Rule documents_rule(const at::Tensor& ids);
 Rule padding_rule(const at::Tensor& lengths);
