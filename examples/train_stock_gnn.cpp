@@ -19,7 +19,7 @@ using example::Panel;
 constexpr int64_t kWindow = 5;
 constexpr int64_t kBatchDays = 32;
 constexpr int64_t kHeads = 4;
-constexpr int64_t kHeard = 32;  ///< The channels of all heads together.
+constexpr int64_t kGraphChannels = 32;  ///< The channels of all heads together.
 
 struct Arguments {
   hearth::HardwareConfig hardware;
@@ -51,7 +51,8 @@ class Network : public torch::nn::Module {
         conv_->forward_weighted(x, graph_for(days.numel()), edge_weight_.repeat({days.numel()}));
     at::elu_(heard);  // In place, its backward needs no exponential.
     // One linear layer on `heard` and `x` side by side, without a copy that joins them.
-    const std::vector<at::Tensor> weights = hidden_->weight.split_with_sizes({kHeard, kWindow}, 1);
+    const std::vector<at::Tensor> weights =
+        hidden_->weight.split_with_sizes({kGraphChannels, kWindow}, 1);
     const at::Tensor own_part = hearth::mixed_linear(x, weights[1], hidden_->bias);
     const at::Tensor guess = head_(hearth::mixed_linear(heard, weights[0], own_part).relu_());
     return error(guess.view({days.numel(), -1}), days);
@@ -81,9 +82,11 @@ class Network : public torch::nn::Module {
   at::Tensor edge_weight_;
   std::map<int64_t, hearth::Graph> graphs_;
   hearth::nn::GATConv conv_ = register_module(
-      "conv", hearth::nn::GATConv(
-                  hearth::nn::GATConvOptions(kWindow, kHeard / kHeads).heads(kHeads).dropout(0.1)));
-  torch::nn::Linear hidden_ = register_module("hidden", torch::nn::Linear(kHeard + kWindow, 32));
+      "conv",
+      hearth::nn::GATConv(
+          hearth::nn::GATConvOptions(kWindow, kGraphChannels / kHeads).heads(kHeads).dropout(0.1)));
+  torch::nn::Linear hidden_ =
+      register_module("hidden", torch::nn::Linear(kGraphChannels + kWindow, 32));
   torch::nn::Linear head_ = register_module("head", torch::nn::Linear(32, 1));
 };
 

@@ -130,6 +130,8 @@ template <class A, int G>
   const A* records = static_cast<const A*>(b.records) + gat::kRecordFields * head;
   const auto record = [&](int e) { return records + targets[e] * gat::kRecordFields * heads; };
   const A* score_src = static_cast<const A*>(p.score_src) + batch.first_row * heads + head;
+  // To stay in the first-level cache, two inputs of the loop below borrow arrays of the state. The
+  // loop reads each of their values before it writes a result in its place.
   EdgeValues<A, G>& source_scores = s.dots;
   for (int row = 0; row < batch.rows; ++row)
     source_scores.fill_row(batch, row, load<G>(score_src + row * heads));

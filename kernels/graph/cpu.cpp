@@ -31,8 +31,8 @@ template <bool Dots, class T, int W, int Heads, int Vectors, bool Plain>
   using V = Vec<A, W>;
   constexpr int kSlots = Heads * Vectors;
   constexpr int kRowsAhead = 2;
-  // Several heads share the sums across lanes of their dot products. A single one shares them with
-  // other edges instead.
+  // A dot product ends in a sum across lanes, which is cheap only for several vectors at once. With
+  // one head an edge has only one vector, so that waits for those of the other edges.
   constexpr bool kDotsWait = Dots && Heads == 1 && W > 1;
   V waiting[kDotsWait ? graph::kPieceEdges : 1];
   const Gather<T> g = args;  // A local copy, which no store below can alias.

@@ -18,11 +18,11 @@ template <int W, int Vectors>
     Vec<float, W> sums[Vectors];
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) sums[v] = load<W>(c + v * W);
-    do {
+    for (; e < p.entries && p.entry_rows[e] == row; ++e) {
       const float* b = p.b + p.entry_columns[e] * p.columns + first;
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) sums[v] += p.entry_values[e] * load<W>(b + v * W);
-    } while (++e < p.entries && p.entry_rows[e] == row);
+    }
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) store(c + v * W, sums[v]);
   }
