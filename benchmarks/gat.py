@@ -11,6 +11,9 @@ from benchmarks.harness import Setup, Table, Work, check_same, speedup, with_gra
 from benchmarks.library import bridge, layer_like, ops
 
 IN_CHANNELS = 128
+# Two layers round their scores differently. Of millions of edges, a few then fall on different
+# sides of leaky_relu's kink, which alone moves a gradient by up to about 1e-3.
+TOLERANCE = 5e-3
 
 
 @dataclass
@@ -47,7 +50,7 @@ def peers(
         torch.compiler.reset()
         runs["compiled"] = with_gradients(torch.compile(forward, dynamic=False), inputs, grad)
     for run in runs.values():
-        check_same(expected, run())
+        check_same(expected, run(), TOLERANCE)
     return dict(runs)
 
 
@@ -89,7 +92,7 @@ def aggregation(setup: Setup, graph: Graph, heads: int, channels: int, table: Ta
         t.get("compiled"),
         speedup(t, "eager", "compiled"),
         f"{t['dropout'] / t['hearth']:.2f}x",
-        f"{t['hearth'] / t['floor']:.1f}x" if "floor" in t else None,
+        f"{t['hearth'] / t['floor']:.2f}x" if "floor" in t else None,
         t["plan"],
     )
 
