@@ -78,12 +78,8 @@ void forward_batch(const Problem& p, const Forward& f, const Batch& batch) {
         store(attention + edge_ids[e] * p.heads + head, weights.get(e));
     }
     A* stats = batch.result<A>(f.sums.stats, f.sums.piece_stats, kStats * p.heads) + head;
-    for (int row = 0; row < batch.rows; ++row) {
-      auto row_max = splat<Vec<A, G>>(kLowest<A>);
-      for (int e = batch.starts[row]; e < batch.starts[row + 1]; ++e)
-        row_max = max(row_max, weights.get(e));
-      store(stats + row * kStats * p.heads, row_max);
-    }
+    for (int row = 0; row < batch.rows; ++row)
+      store(stats + row * kStats * p.heads, weights.row_max(batch, row));
     exponentiate(batch, stats, p.heads, weights);
     A normalizers[kBatchRows * G];
     find_normalizers(batch, weights, p.heads, stats, normalizers);
