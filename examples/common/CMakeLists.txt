@@ -19,4 +19,4 @@ target_compile_options(hearth_program INTERFACE $<$<CONFIG:Release>:-O1>)
 # PyTorch's wheel puts its own fmt headers first on the include path, and they may not match the
 # system's fmt library. Header-only mode needs no library.
 target_link_libraries(hearth_program INTERFACE
-  hearth::hearth hearth::data hearth::models CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json)
+  hearth::hearth hearth::data CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json)
