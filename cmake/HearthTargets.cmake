@@ -25,17 +25,10 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-# Most of a file's build time goes into LibTorch's headers, so the files of each folder are compiled
-# as one. Their private names must differ. Files with properties of their own stay apart.
-function(hearth_compile_by_folder target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  get_target_property(sources ${target} SOURCES)
-  list(FILTER sources INCLUDE REGEX "^[a-z].*\\.cpp$")
-  foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    string(MAKE_C_IDENTIFIER "in_${folder}" group)
-    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${group})
-  endforeach()
+# Most of a file's build time goes into LibTorch's headers and their templates, so a target's files
+# are compiled as one. Their private names must differ. Files with properties of their own stay apart.
+function(hearth_compile_as_one target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 # Adds the shared library `target`, exported as hearth::<name>.
@@ -48,6 +41,6 @@ function(hearth_add_library target name)
     PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
     PRIVATE "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(${target} PUBLIC hearth::torch)
-  hearth_compile_by_folder(${target})
+  hearth_compile_as_one(${target})
   install(TARGETS ${target} EXPORT hearth)
 endfunction()

@@ -16,7 +16,7 @@ BORROWED_FLAGS = {"tests/consumer/main.cpp": "examples/train_gat.cpp"}
 
 
 class Unit(NamedTuple):
-    file: str  # what the compiler is given: the source, or a file that includes its whole folder
+    file: str  # what the compiler is given: the source, or a file that includes its whole target
     command: tuple[str, ...]
     precompiled: str | None = None  # the header that the build precompiles for it
 

@@ -11,7 +11,7 @@ namespace {
 
 using c10::str;
 using detail::format_bytes;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 template <class F>
 void for_each_setting(const Settings& s, const F& visit) {
@@ -38,13 +38,13 @@ std::string as_text(uint64_t bytes) { return bytes > 0 ? format_bytes(bytes) : "
 std::string as_text(Precision value) { return std::string(to_string(value)); }
 std::string as_text(const auto& value) { return str(value); }
 
-Json as_json(c10::Device device) { return device.str(); }
-Json as_json(Precision value) { return to_string(value); }
-Json as_json(const auto& value) { return value; }
+OrderedJson as_json(c10::Device device) { return device.str(); }
+OrderedJson as_json(Precision value) { return to_string(value); }
+OrderedJson as_json(const auto& value) { return value; }
 
 template <class T>
-Json as_json(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
+OrderedJson as_json(const std::optional<T>& value) {
+  return value ? OrderedJson(*value) : OrderedJson();
 }
 
 std::vector<std::string> names(NativePrecisions native) {
@@ -94,14 +94,14 @@ void write_cpu(std::string& out, const CpuInfo& cpu) {
   row(out, "limits", parts.empty() ? "none" : c10::Join(", ", parts));
 }
 
-Json cpu_json(const CpuInfo& cpu) {
-  Json kinds = Json::array();
+OrderedJson cpu_json(const CpuInfo& cpu) {
+  OrderedJson kinds = OrderedJson::array();
   for (const CoreKind& kind : cpu.core_kinds) {
     kinds.push_back({{"efficiency", kind.efficiency},
                      {"cores", kind.cores},
                      {"allowed_cores", kind.allowed_cores}});
   }
-  Json caches = Json::array();
+  OrderedJson caches = OrderedJson::array();
   for (const CacheLevel& cache : cpu.caches) {
     caches.push_back({{"level", cache.level}, {"bytes", cache.bytes}, {"count", cache.count}});
   }
@@ -153,7 +153,7 @@ std::string hardware_report(const HardwareInfo& hardware, const Settings& settin
 }
 
 std::string hardware_report_json(const HardwareInfo& hardware, const Settings& settings) {
-  Json report{{"cpu", cpu_json(hardware.cpu)}, {"accelerators", Json::array()}};
+  OrderedJson report{{"cpu", cpu_json(hardware.cpu)}, {"accelerators", OrderedJson::array()}};
   for (const AcceleratorInfo& card : hardware.accelerators) {
     report["accelerators"].push_back({{"device", card.device().str()},
                                       {"backend", to_string(card.backend)},
@@ -165,7 +165,7 @@ std::string hardware_report_json(const HardwareInfo& hardware, const Settings& s
                                       {"integrated", card.integrated},
                                       {"native_precisions", names(native_precisions(card))}});
   }
-  Json& unused = report["unused_gpus"] = Json::array();
+  OrderedJson& unused = report["unused_gpus"] = OrderedJson::array();
   for (const InstalledGpu& card : hardware.installed_gpus) {
     const std::string reason = detail::why_unused(hardware, card);
     if (reason.empty()) continue;
@@ -177,11 +177,11 @@ std::string hardware_report_json(const HardwareInfo& hardware, const Settings& s
   report["libtorch"] = {{"version", hardware.libtorch.version},
                         {"backend", to_string(hardware.libtorch.backend)}};
   for_each_setting(settings, [&](const char* name, const auto& setting) {
-    report["settings"][name] = setting.applicable ? as_json(setting.value) : Json();
+    report["settings"][name] = setting.applicable ? as_json(setting.value) : OrderedJson();
     report["reasons"][name] = setting.reason;
   });
   report["warnings"] = settings.warnings;
-  return report.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return report.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
 void log_hardware_info() {
