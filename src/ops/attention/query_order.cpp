@@ -107,22 +107,22 @@ class Groups {
     const auto append = [&](int32_t group) {
       order.insert(order.end(), members(group), members(group + 1));
     };
-    std::optional<int32_t> waiting;  // It found no partner, and takes the next that finds none.
+    int32_t waiting = kNone;  // It found no partner, and takes the next that finds none.
     for (int32_t group = 0; group < std::ssize(keys_); ++group) {
       if (free_group_of_[*members(group)] == kNone) continue;
       mark(group, kNone);
-      std::optional<int32_t> partner = most_similar(group);
-      if (!partner && !waiting) {
+      int32_t partner = most_similar(group).value_or(kNone);
+      if (partner == kNone) std::swap(partner, waiting);
+      if (partner == kNone) {
         waiting = group;
         continue;
       }
-      if (!partner) std::swap(partner, waiting);
-      mark(*partner, kNone);
+      mark(partner, kNone);
       append(group);
-      append(*partner);
-      keys.push_back(union_of(keys_[group], keys_[*partner]));
+      append(partner);
+      keys.push_back(union_of(keys_[group], keys_[partner]));
     }
-    if (waiting) append(*waiting);
+    if (waiting != kNone) append(waiting);
     std::ranges::copy(order, order_.begin());
     keys_ = std::move(keys);
     size_ *= 2;
