@@ -80,7 +80,7 @@ def fuzz(fuzzer: Path, seeds: Path, seconds: int) -> bool:
         command = [str(fuzzer), str(corpus), *limits, f"-artifact_prefix={OUT}/{seeds.name}-"]
         done = subprocess.run(command, env=os.environ | env, stderr=subprocess.PIPE, check=False)
     lines = done.stderr.decode(errors="replace").splitlines()
-    findings = [line for line in lines if not line.startswith(("#", "INFO"))]
+    findings = [line for line in lines if not line.startswith(("#", "INFO", "\tNEW_FUNC"))]
     print(f"{seeds.name}: ", "\n".join(findings if done.returncode else lines[-1:]), flush=True)
     return done.returncode == 0
 

@@ -49,11 +49,17 @@ inline void load_optimizer(const std::filesystem::path& file) {
   load_repaired(TrainingState().add("optimizer", optimizer).add("edges", edges), file);
 }
 
+/// Gives the file a second name. A copy would fail whenever libFuzzer's timer interrupts it.
+inline void link_as(const std::filesystem::path& file, const std::filesystem::path& name) {
+  std::filesystem::remove(name);
+  std::filesystem::create_hard_link(file, name);
+}
+
 inline void read_index(const std::filesystem::path& file) {
   const std::filesystem::path shard = file.parent_path() / "shard";
   if (!std::filesystem::exists(shard)) write_safetensors(shard, {{{"a", at::zeros({1})}}});
   const std::string index = file.string() + ".json";
-  std::filesystem::copy_file(file, index, std::filesystem::copy_options::overwrite_existing);
+  link_as(file, index);
   read_safetensors(index);
 }
 
@@ -61,8 +67,7 @@ inline void read_index(const std::filesystem::path& file) {
 inline std::filesystem::path in_folder(const std::filesystem::path& file, const char* name) {
   std::filesystem::path folder = file.string() + ".folder";
   std::filesystem::create_directories(folder);
-  std::filesystem::copy_file(file, folder / name,
-                             std::filesystem::copy_options::overwrite_existing);
+  link_as(file, folder / name);
   return folder;
 }
 
