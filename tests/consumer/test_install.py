@@ -18,7 +18,8 @@ TRAINERS = {
     "train_stock_gnn": ["--epochs"],
 }
 # Each takes half a minute to compile, so only ./dev release-check builds them all.
-BUILT_TRAINERS = list(TRAINERS) if os.environ.get("HEARTH_TEST_ALL_EXAMPLES") else ["train_gat"]
+BUILDS_ALL = bool(os.environ.get("HEARTH_TEST_ALL_EXAMPLES"))
+BUILT_TRAINERS = list(TRAINERS) if BUILDS_ALL else ["train_gat"]
 
 
 def run(*command):
@@ -80,7 +81,9 @@ def test_a_copy_of_the_examples_trains_against_a_moved_prefix(tmp_path, monkeypa
             assert not [file for file in files if file.is_relative_to(ROOT / folder)]
     assert not [file for file in copy.rglob("*.?pp") if "hearth::detail" in file.read_text()]
 
-    run("cmake", "--build", build, "--target", *BUILT_TRAINERS)
+    run("cmake", "--build", build, "--target", "all" if BUILDS_ALL else "train_gat")
+    if BUILDS_ALL:
+        assert "--model" in run(build / "finetune_lm", "--help")
     for trainer in BUILT_TRAINERS:
         short, longer = (
             json.loads(run(build / trainer, *TRAINERS[trainer], length, "--json"))
