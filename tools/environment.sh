@@ -15,15 +15,18 @@ fail() {
   exit 2
 }
 
+# Most compilers need less than 2 GiB. The GiB that is kept back covers the two that need 2.5.
 build_jobs() {
-  local jobs memory
+  local jobs kib
   jobs=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
   if [[ $(uname -s) == Darwin ]]; then
-    memory=$(($(sysctl -n hw.memsize) / 2147483648 + 1))
+    kib=$(($(sysctl -n hw.memsize) / 1024))
   else
-    memory=$(awk '/MemTotal/ { print int($2 / 2097152) + 1 }' /proc/meminfo 2>/dev/null || echo "$jobs")
+    kib=$(awk '/MemTotal/ { print $2 }' /proc/meminfo)
   fi
-  echo "${HEARTH_JOBS:-$((jobs < memory ? jobs : memory))}"
+  local gib=$((kib >> 20))
+  local fitting=$((gib < 3 ? 1 : (gib - 1) / 2))
+  echo "${HEARTH_JOBS:-$((jobs < fitting ? jobs : fitting))}"
 }
 
 # Prints nothing where there is no such tool. The pinned environments are for x86-64 Linux.

@@ -183,6 +183,16 @@ def test_on_a_mac_it_names_the_homebrew_packages_and_then_builds(machine: Machin
     assert "micromamba" not in said
 
 
+@pytest.mark.parametrize(("gib", "jobs"), [(0.9, 1), (4, 1), (5.8, 2), (8, 3), (64, 8)])
+def test_it_runs_no_more_compilers_than_fit_in_memory(machine, gib, jobs):
+    machine.system("Darwin", "arm64")
+    machine.tool("python3", FAKE_PYTHON)
+    machine.tool("brew", "")
+    machine.tool("nproc", "echo 8")
+    machine.tool("sysctl", f"echo {int(gib * 2**30)}")
+    assert f"--parallel {jobs} " in machine.demo()[1]
+
+
 def test_on_arm_linux_it_takes_the_route_without_conda(machine: Machine) -> None:
     machine.system("Linux", "aarch64")
     machine.tool("python3", FAKE_PYTHON)
