@@ -6,6 +6,7 @@ target_include_directories(hearth_ops PRIVATE ../kernels)
 set_property(SOURCE ops/checkpoint/node.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Only these files differ between back ends, so one build's compiler cache serves the others.
+set_property(SOURCE ops/gpu.cpp device/gpu_runtime.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 if(HEARTH_GPU_RUNTIME)
   target_link_libraries(hearth_ops PRIVATE ${HEARTH_GPU_RUNTIME})
   # The host compiler links, with its own standard library and not the GPU compiler's.
