@@ -12,7 +12,7 @@ namespace {
 using c10::str;
 using detail::Json;
 
-constexpr const char* kVersionKey = "hearth.baseline";
+constexpr const char* kBaselineKey = "hearth.baseline";
 constexpr int kVersion = 1;
 constexpr uintmax_t kLargestFile = uintmax_t{16} << 20;
 
@@ -50,10 +50,10 @@ Baseline read_baseline(const std::filesystem::path& path) {
               ": the file is beyond the limit of 16 MiB for a baseline");
   const Json root = detail::parse_json_object(std::string(std::istreambuf_iterator<char>(in), {}),
                                               file + ": the file");
-  TORCH_CHECK(root.contains(kVersionKey) && root[kVersionKey].is_number(), file,
+  TORCH_CHECK(root.contains(kBaselineKey) && root[kBaselineKey].is_number(), file,
               ": not a Hearth baseline");
-  TORCH_CHECK(root[kVersionKey] == kVersion, file, ": the baseline has format version ",
-              root[kVersionKey].dump(), ", and this Hearth reads up to version ", kVersion);
+  TORCH_CHECK(root[kBaselineKey] == kVersion, file, ": the baseline has format version ",
+              root[kBaselineKey].dump(), ", and this Hearth reads up to version ", kVersion);
   for (const char* key : {"hardware", "figures"}) {
     TORCH_CHECK(root.contains(key) && root[key].is_object(), file, ": the baseline has no ", key);
   }
@@ -112,7 +112,7 @@ void PerformanceTracker::record(const std::string& name, double value) {
 
 void PerformanceTracker::save(const std::filesystem::path& path) const {
   nlohmann::ordered_json root{
-      {kVersionKey, kVersion}, {"hardware", current_.hardware}, {"figures", Json::object()}};
+      {kBaselineKey, kVersion}, {"hardware", current_.hardware}, {"figures", Json::object()}};
   for (const auto& [name, f] : current_.figures) {
     root["figures"][name] = {{"value", f.value}, {"low", f.low}, {"high", f.high}};
   }

@@ -42,7 +42,7 @@ std::string trained_flags(const Tensors& tensors) {
   return flags;
 }
 
-std::string layout_of(const at::Tensor& t) {
+std::string describe_layout(const at::Tensor& t) {
   return c10::str(t.sizes(), ' ', t.dtype(), " on ", t.device().type(),
                   t.layout() != at::kStrided || t.is_contiguous() ? "" : ", not row-major");
 }
@@ -74,7 +74,7 @@ void check_alike(Ranks& ranks, const torch::nn::Module& module, int64_t bucket_b
   std::string own = fmt::format("buckets of {} bytes\n", bucket_bytes);
   for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
     for (const auto& item : named) {
-      own += fmt::format("{} {}{}\n", item.key(), layout_of(item.value()),
+      own += fmt::format("{} {}{}\n", item.key(), describe_layout(item.value()),
                          item->requires_grad() ? "" : ", not trained");
     }
   }
@@ -252,14 +252,14 @@ void DistributedDataParallel::agree() {
 void DistributedDataParallel::settle_adopted() {
   const Tensors adopted = std::exchange(adopted_, {});
   std::string own;
-  for (const at::Tensor& tensor : adopted) own += layout_of(tensor) + '\n';
+  for (const at::Tensor& tensor : adopted) own += describe_layout(tensor) + '\n';
   std::vector<std::istringstream> all;
   for (const std::string& list : ranks().gather(own)) all.emplace_back(list);
   Tensors alike;
   for (const at::Tensor& tensor : adopted) {
     const auto has_it = [&](std::istringstream& list) {
       std::string layout;
-      return std::getline(list, layout) && layout == layout_of(tensor);
+      return std::getline(list, layout) && layout == describe_layout(tensor);
     };
     if (std::ranges::count_if(all, has_it) == std::ssize(all)) {
       shared_.push_back(tensor);
@@ -267,9 +267,10 @@ void DistributedDataParallel::settle_adopted() {
       continue;
     }
     local_.push_back(tensor);
-    detail::log(LogLevel::Warning,
-                c10::str("DistributedDataParallel: the optimizer holds a tensor ",
-                         layout_of(tensor), " that not all ranks have, so it is not averaged"));
+    detail::log(
+        LogLevel::Warning,
+        c10::str("DistributedDataParallel: the optimizer holds a tensor ", describe_layout(tensor),
+                 " that not all ranks have, so it is not averaged"));
   }
   Tensors before;
   for (const at::Tensor& tensor : alike) before.push_back(tensor.clone());

@@ -19,7 +19,7 @@ namespace {
 
 using Key = std::tuple<std::string_view, c10::DeviceIndex, at::ScalarType, Variant>;
 
-std::mutex mutex;
+std::mutex first_use_mutex;
 std::map<Key, std::string> verdicts;
 
 /// Leaves behind whatever modes the caller was in.
@@ -70,7 +70,7 @@ std::string first_use_obstacle(const char* op, const Tensor& like, const Trial& 
                                bool forced) {
   const Key key{op, like.device().index(), like.scalar_type(), trial.variant};
   {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(first_use_mutex);
     if (const auto known = verdicts.find(key); known != verdicts.end()) return known->second;
   }
   if (!holds_data(like)) return {};  // It is being traced, not run.
@@ -83,7 +83,7 @@ std::string first_use_obstacle(const char* op, const Tensor& like, const Trial& 
   if (!verdict.empty()) verdict = "the gpu kernel failed its first-use check: " + verdict;
   bool first = false;
   {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(first_use_mutex);
     first = verdicts.emplace(key, verdict).second;
   }
   if (first && !verdict.empty()) {
@@ -94,7 +94,7 @@ std::string first_use_obstacle(const char* op, const Tensor& like, const Trial& 
 }
 
 void forget_first_uses() {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(first_use_mutex);
   verdicts.clear();
 }
 

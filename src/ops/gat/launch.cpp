@@ -47,7 +47,7 @@ class DenseProblem {
 
 /// Without channels the attention weights still exist, but the public op gives that case to the
 /// composite path.
-bool has_work(const Gat& call) { return call.x.size(1) > 0 && call.x.size(2) > 0; }
+bool has_channels(const Gat& call) { return call.x.size(1) > 0 && call.x.size(2) > 0; }
 
 }  // namespace
 
@@ -62,7 +62,7 @@ Gat::Results Gat::empty_results(const at::TensorOptions& options) const {
 }
 
 void Gat::forward(const KernelLaunch& launch, const Results& results) const {
-  if (!has_work(*this)) return;
+  if (!has_channels(*this)) return;
   const DenseProblem problem(*this, graph());
   const int64_t pieces = problem.get().by_target.pieces;
   const Tensor piece_rows = problem.scratch(pieces, x.size(2));
@@ -77,7 +77,7 @@ void Gat::forward(const KernelLaunch& launch, const Results& results) const {
 }
 
 Gat Gat::backward(const KernelLaunch& launch, const Backward<Gat>& given) const {
-  if (!has_work(*this)) return {};
+  if (!has_channels(*this)) return {};
   const DenseProblem problem(*this, graph());
   const kernels::gat::Problem& p = problem.get();
   const at::ScalarType accumulator = accumulator_type(x.scalar_type());

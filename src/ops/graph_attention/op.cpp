@@ -19,7 +19,7 @@ const OpName kTransformerAggregate("transformer_aggregate");
 /// The result, and the attention weights if they were asked for.
 using OutAndAttention = std::tuple<Tensor, OptionalTensor>;
 
-OutAndAttention run_attention(const OpName& name, EdgeAttention call) {
+OutAndAttention run_edge_attention(const OpName& name, EdgeAttention call) {
   call.seed = draw_seed(call.dropout_p, call.key);
   const EdgeAttention::Results results = run_on(path_for(name, call), call);
   return {results.out, if_defined(results.attention)};
@@ -30,16 +30,16 @@ OutAndAttention run_gatv2(const Tensor& x_src, const Tensor& x_dst, const Tensor
                           const OptionalTensor& edge_projection, double negative_slope,
                           double dropout_p, bool with_attention) {
   TORCH_CHECK(att.defined(), "gatv2_aggregate: att is undefined; expected [heads, channels]");
-  return run_attention(kGatv2Aggregate,
-                       prepared(EdgeAttention{.key = x_src,
-                                              .query = x_dst,
-                                              .att = att,
-                                              .edge_attr = or_undefined(edge_attr),
-                                              .edge_projection = or_undefined(edge_projection),
-                                              .plan = plan.vec(),
-                                              .negative_slope = negative_slope,
-                                              .dropout_p = dropout_p,
-                                              .with_attention = with_attention}));
+  return run_edge_attention(kGatv2Aggregate,
+                            prepared(EdgeAttention{.key = x_src,
+                                                   .query = x_dst,
+                                                   .att = att,
+                                                   .edge_attr = or_undefined(edge_attr),
+                                                   .edge_projection = or_undefined(edge_projection),
+                                                   .plan = plan.vec(),
+                                                   .negative_slope = negative_slope,
+                                                   .dropout_p = dropout_p,
+                                                   .with_attention = with_attention}));
 }
 
 OutAndAttention run_transformer(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -56,7 +56,7 @@ OutAndAttention run_transformer(const Tensor& query, const Tensor& key, const Te
                                               .with_attention = with_attention});
   const int64_t channels = std::max<int64_t>(key.sym_size(2).guard_int(__FILE__, __LINE__), 1);
   call.scale = scale.value_or(1 / std::sqrt(static_cast<double>(channels)));
-  return run_attention(kTransformerAggregate, std::move(call));
+  return run_edge_attention(kTransformerAggregate, std::move(call));
 }
 
 const PrivateOps<EdgeAttention> kEdgeAttentionOps;
