@@ -26,7 +26,9 @@ inline void refuse_negative_unsigned(CLI::App& app) {
 inline int run_program(const char* name, const char* description, int argc, char** argv,
                        const std::function<void(CLI::App&)>& define) noexcept {
   const auto fail = [&](std::string_view message, int status) {
-    std::cerr << name << ": " << message.substr(0, message.find('\n')) << '\n';
+    const std::string prefix = std::string(name) + ": ";
+    if (message.starts_with(prefix)) message.remove_prefix(prefix.size());  // CLI11 may add it.
+    std::cerr << prefix << message.substr(0, message.find('\n')) << '\n';
     return status;
   };
   try {

@@ -48,3 +48,9 @@ def test_bad_input_is_one_line(programs, tmp_path):
     assert "the folder has no nodes.csv" in programs.error("train_gat", "--data", tmp_path)
     assert "not a folder" in programs.error("train_gat", "--data", tmp_path / "absent")
     assert "--epochs" in programs.error("train_gat", "--epochs", 0)
+
+
+def test_an_unknown_flag_names_the_program_once(programs):
+    message = programs.run("train_gat", "--bogus").stderr
+    assert "--bogus" in message
+    assert message.count("train_gat") == 1
