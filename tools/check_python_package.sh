@@ -7,8 +7,12 @@ cd "$1"
 # pip builds in a new folder each time. With paths relative to it, the compiler's cache serves them all.
 export TMPDIR=$PWD CCACHE_BASEDIR=$PWD SKBUILD_BUILD_DIR=build
 
+site_packages='import sysconfig; print(sysconfig.get_path("platlib"))'
+
 check() {
-  python -m venv --clear --system-site-packages --without-pip venv
+  python -m venv --clear --without-pip venv
+  # --system-site-packages would miss PyTorch where this Python is itself in a venv.
+  python -c "$site_packages" >"$(venv/bin/python -c "$site_packages")/outer.pth"
   venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --no-cache-dir "$1"
   venv/bin/python -I "$root/tests/package/installed.py"
   echo "The package works from $1"
