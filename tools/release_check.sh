@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# What is too slow for CI. It checks the committed state, and takes the names of stages to run.
+# What is too slow for CI. It takes the names of stages to run. Commit first: the stages that clone
+# the repository check the last commit, and the others check the working tree.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
+# shellcheck source=tools/environment.sh
+source "$root/tools/environment.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 # Every public header compiles alone.
 headers() {
   "$root/dev" build
-  "$root/dev" exec cmake --build "$root/build/cpu" --parallel 2 --target hearth_header_check
+  "$root/dev" exec cmake --build "$root/build/cpu" --parallel "$(build_jobs)" --target hearth_header_check
 }
 
 # A copy of examples/ builds against an install. CI compiles only one of its trainers.
@@ -34,8 +37,10 @@ fetch() {
   cp -r "$root/tests/consumer" "$work/project"
   "$root/dev" exec cmake -S "$work/project" -B "$work/project/build" -G Ninja \
     "-DHEARTH_GIT_URL=file://$root" "-DHEARTH_GIT_TAG=$(git -C "$root" rev-parse HEAD)"
-  "$root/dev" exec cmake --build "$work/project/build" --parallel 2 --target app
-  "$work/project/build/app" | awk 'NR == 1 { first = $1 } END { exit !(NR == 100 && $1 < 0.8 * first) }'
+  "$root/dev" exec cmake --build "$work/project/build" --parallel "$(build_jobs)" --target app
+  # mawk takes -nan for less than any number.
+  "$work/project/build/app" |
+    awk 'NR == 1 { first = $1 } END { exit !(NR == 100 && $1 ~ /^[0-9]/ && $1 < 0.8 * first) }'
 }
 
 # The Python package installs from a git URL, an sdist and a wheel, and works outside the checkout.
@@ -54,6 +59,9 @@ stages="headers examples gpu fuzz fetch python wheel wheel-2.11 arm macos rocm"
 # shellcheck disable=SC2086 # They are words.
 (($#)) || set -- $stages
 for stage; do
+  [[ " $stages " == *" $stage "* ]] || fail "unknown stage '$stage'; expected one of: $stages"
+done
+for stage; do
   case $stage in
     headers) headers ;;
     examples) examples ;;
@@ -64,9 +72,5 @@ for stage; do
     wheel) wheel ;;
     wheel-2.11) wheel 2.11.0 ;;
     arm | macos | rocm) "$root/tools/cross/$stage.sh" ;;
-    *)
-      echo "release-check: unknown stage '$stage'; expected one of: $stages" >&2
-      exit 2
-      ;;
   esac
 done
