@@ -113,11 +113,11 @@ def make_torch(root: Path, sdk: Path, real_configs: Path, holds_runtime: bool = 
     write(configs / "Caffe2/Caffe2Targets.cmake", TORCH_TARGETS)
     # The build has written each of its options into this file, as a condition.
     config = configs / "Caffe2/Caffe2Config.cmake"
-    text = re.sub(r"^if ?\((ON|OFF)\)", "if(OFF)", config.read_text(), flags=re.M)
+    text = re.sub(r"^if ?\((ON|OFF|1|0)\)", "if(OFF)", config.read_text(), flags=re.M)
     text = text.replace("public/protobuf.cmake", "public/utils.cmake")
     text = text.replace("if(NOT TARGET protobuf::libprotobuf)", "if(OFF)")
     text, count = re.subn(r"if\(OFF\)(\s*include\(.*LoadHIP)", r"if(ON)\1", text)
     assert count == 1
     config.write_text(text)
     config = configs / "Torch/TorchConfig.cmake"  # That of a CUDA build looks for its libraries.
-    config.write_text(re.sub(r"if\(ON\)(\s*if\(MSVC\))", r"if(OFF)\1", config.read_text()))
+    config.write_text(re.sub(r"if\((?:ON|1)\)(\s*if\(MSVC\))", r"if(OFF)\1", config.read_text()))
