@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "emulator/device.hpp"
+#include "support/threads.hpp"
 #include "support/waits.hpp"
 
 namespace hearth::testing {
@@ -170,6 +171,8 @@ TEST_F(Products, AProjectionThatCannotBeTiledThrowsOnlyIfForcedByName) {
 }
 
 TEST_F(Products, TheFfnsProductTakesTheForcedPath) {
+  // Any thread may take the FFN's tiles, and only this one's products are counted.
+  const ThreadCount one(1);
   for (const auto& [tokens, usual] : {std::pair{1, "libtorch"}, {97, "libtorch"}, {600, "cpu"}}) {
     const auto in =
         leaves({at::randn({tokens, 16}), at::randn({64, 16}), at::randn({16, 32})}, at::kCPU);
