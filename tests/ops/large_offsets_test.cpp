@@ -1,15 +1,18 @@
-// Offsets past 2^32 in the GAT and FFN kernels, without the memory. A small problem is run as the
-// last rows of a huge one: each array is given the address at which the huge one would start, and
-// only the last blocks run. An offset that wraps misses the array.
+// Offsets past 2^32 in the graph, norm and FFN kernels, without the memory. A small problem is run
+// as the last rows of a huge one: each array is given the address at which the huge one would
+// start, and only the last blocks run. An offset that wraps misses the array.
 #define HEARTH_GPU emulated_large
 #define HEARTH_EMULATED_WAVE 32
 #define HEARTH_EMULATED_ARCHITECTURE Plain
 #define HEARTH_GPU_BACKEND "emulator/backend.hpp"
 
+#include "aggregate/gpu_kernels.cuh"
 #include "ffn/gpu_gate.cuh"
 #include "gat/gpu_backward.cuh"
 #include "gat/gpu_scores.cuh"
 #include "graph/gpu_hubs.cuh"
+#include "graph_attention/gpu_backward.cuh"
+#include "graph_attention/gpu_forward.cuh"
 #include "norm/gpu_backward.cuh"
 #include "support/paths.hpp"
 
@@ -98,19 +101,29 @@ constexpr int kHeads = 8;
 constexpr int kChannels = 16;
 constexpr int kFeatures = kHeads * kChannels;
 constexpr int kGroup = kChannels / kPack;
+constexpr int kDegree =
+    2 * card::graph::kEdgesAtOnce;  // A short trip would read row 0, which is not there.
+
+/// Random edges among the last rows. The same lists serve as both sides of the plan.
+kernels::graph::Plan last_edges(LastRows& last) {
+  const int64_t first = last.rows() - kRows;
+  const Tensor offsets = at::arange(first, last.rows() + 1, at::kLong) * kDegree;
+  const Tensor ends = at::randint(kRows, {kRows * kDegree}, at::kInt) + first;
+  const auto shuffled_edges = [&] {
+    return last.start_of<int64_t>(at::randperm(kRows * kDegree, at::kLong) + first * kDegree,
+                                  kDegree);
+  };
+  const kernels::graph::Adjacency edges{.rows = last.rows(),
+                                        .offsets = last.start_of<int64_t>(offsets, 1),
+                                        .neighbors = last.start_of<int32_t>(ends, kDegree),
+                                        .edge_ids = shuffled_edges()};
+  return {edges, edges, shuffled_edges(), last.rows() * kDegree};
+}
 
 TEST(LargeOffsets, GatAggregation) {
   expect_the_same_far_away([](LastRows& last) {
     using namespace card::gat;
-    constexpr int kDegree = 2 * kEdgesAtOnce;  // A short trip would read row 0, which is not there.
-    const int64_t first = last.rows() - kRows;
-    const Tensor offsets = at::arange(first, last.rows() + 1, at::kLong) * kDegree;
-    const Tensor ends = at::randint(kRows, {kRows * kDegree}, at::kInt) + first;
-    const Tensor ids = at::randperm(kRows * kDegree, at::kLong) + first * kDegree;
-    const Adjacency edges{.rows = last.rows(),
-                          .offsets = last.start_of<int64_t>(offsets, 1),
-                          .neighbors = last.start_of<int32_t>(ends, kDegree),
-                          .edge_ids = last.start_of<int64_t>(ids, kDegree)};
+    const Adjacency edges = last_edges(last).by_target;
     const Problem p{.by_target = edges,
                     .by_source = edges,
                     .heads = kHeads,
@@ -158,6 +171,80 @@ TEST(LargeOffsets, GatScores) {
     last.run(ScoresForward<float, kPack>{{}, p, kGroup}, kHeads * kGroup);
     last.run(ScoresBackward<float, kPack>{{}, p}, kHeads * kGroup / kScoreRows);
   });
+}
+
+TEST(LargeOffsets, SumsAndMaximaOfNeighbors) {
+  expect_the_same_far_away([](LastRows& last) {
+    using namespace card::aggregate;
+    constexpr int kLanes = kFeatures / kPack;
+    const Plan plan = last_edges(last);
+    const void* x = last.input(kFeatures);
+    const auto rows_from = [&](const void* features) {
+      return Rows{.adjacency = plan.by_target,
+                  .width = kFeatures,
+                  .features = features,
+                  .out = last.output(kFeatures)};
+    };
+    const Factors factors{last.input(kDegree), last.input(1), last.input(1)};
+    last.run(Sum<float, kPack>{{}, rows_from(x), factors}, kLanes);
+    const EdgeDots dots{.plan = plan,
+                        .width = kFeatures,
+                        .x = x,
+                        .grad_out = last.input(kFeatures),
+                        .factors = factors,
+                        .dots = last.output(kDegree)};
+    last.run(DotEdges<float, kPack>{{}, dots, kGroup}, kDegree * kGroup);
+    const Rows maxima = rows_from(x);
+    last.run(Max<float, kPack>{{}, maxima, {.of_rows = last.output(kFeatures)}}, kLanes);
+    last.run(ShareMaxima<float, kPack>{{}, rows_from(maxima.out), {x, last.input(kFeatures)}},
+             kLanes);
+  });
+}
+
+template <card::graph_attention::Form F, bool Additive>
+void run_graph_attention(LastRows& last) {
+  using namespace card::graph_attention;
+  constexpr int kEdgeDim = F == Form::General ? 3 : 0;
+  constexpr int kLanes = kHeads * kGroup;
+  const Problem p{.plan = last_edges(last),
+                  .heads = kHeads,
+                  .channels = kChannels,
+                  .edge_dim = kEdgeDim,
+                  .query = last.input(kFeatures),
+                  .key = last.input(kFeatures),
+                  .value = last.input(kFeatures),
+                  .att = Additive ? last.parameter(kFeatures) : nullptr,
+                  .edge_attr = last.input(kDegree * kEdgeDim),
+                  .edge_projection = last.parameter(kEdgeDim * kFeatures),
+                  .dropout = {}};
+  const Forward f{.sums = {.out = last.output(kFeatures), .stats = last.output(kStats * kHeads)},
+                  .attention = last.output(kDegree * kHeads)};
+  const Backward b{.grad_out = last.input(kFeatures),
+                   .out = f.sums.out,
+                   .stats = f.sums.stats,
+                   .grad_attention = last.input(kDegree * kHeads),
+                   .attention_delta = {.sums = last.input(kHeads)},
+                   .grad_query = last.output(kFeatures),
+                   .grad_key = last.output(kFeatures),
+                   .grad_value = Additive ? nullptr : last.output(kFeatures),
+                   .att_parts = Additive ? last.output(kFeatures) : nullptr,
+                   .edge_terms = last.output(kDegree * kEdgeTerms * kHeads)};
+  const Slicing slicing{.group_width = kGroup, .slices = 1};
+  last.run(Attend<float, kPack, F>{{}, p, f, slicing}, kLanes);
+  last.run(FinishAttention{{}, p, f}, kDegree * kHeads);
+  last.run(BackwardByTarget<float, kPack, F>{{}, p, b, slicing}, kLanes);
+  last.run(BackwardBySource<float, kPack, F>{{}, p, b}, kLanes);
+  const EdgeChunk all{.count = p.plan.edges,
+                      .rows = last.result(at::randn({kRows, kDegree * kFeatures}))};
+  last.run(EdgeGradients<float, kPack>{{}, p, b, all}, kDegree * kLanes);
+}
+
+TEST(LargeOffsets, GraphAttention) {
+  using card::graph_attention::Form;
+  expect_the_same_far_away(run_graph_attention<Form::DotProduct, /*Additive=*/false>);
+  expect_the_same_far_away(run_graph_attention<Form::Additive, /*Additive=*/true>);
+  expect_the_same_far_away(run_graph_attention<Form::General, /*Additive=*/false>);
+  expect_the_same_far_away(run_graph_attention<Form::General, /*Additive=*/true>);
 }
 
 }  // namespace
