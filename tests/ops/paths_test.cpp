@@ -9,6 +9,7 @@
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/linear.hpp>
 #include <hearth/ops/norm.hpp>
+#include <hearth/runtime/autocast.hpp>
 
 #include <thread>
 
@@ -218,6 +219,17 @@ TEST_F(Products, ThoseOfALinearLayerAndOfTheLossTakeTheForcedPath) {
     EXPECT_EQ(own.libtorch_products, 0);
     expect_all_close(own.results, plain.results, 2e-5);
   }
+}
+
+TEST_F(Products, ALinearLayerUnderAutocastIsRecordedAndCannotBeForced) {
+  const Tensor x = at::randn({3, 200});
+  const AutocastGuard autocast(at::kCPU, Precision::BF16);
+  const PathRecorder recorder;
+  const PathGuard all(Path::CpuKernel);
+  EXPECT_EQ(mixed_linear(x, x).scalar_type(), at::kBFloat16);
+  EXPECT_THAT(paths_in(recorder), ElementsAre("mixed_linear libtorch"));
+  const PathGuard own(Path::CpuKernel, "mixed_linear");
+  EXPECT_ERROR(mixed_linear(x, x), "autocast is on");
 }
 
 TEST_F(Products, TheSparseProductTakesTheForcedPath) {

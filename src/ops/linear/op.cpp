@@ -71,6 +71,7 @@ void check_bias(const ArgumentCheck& check, const Tensor& x, const Tensor& weigh
 
 const char* own_product_obstacle(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (const char* obstacle = Gemm::obstacle(x)) return obstacle;
+  if (is_autocast_on(x.device())) return "its kernel is for float32, and autocast is on";
   for (const Tensor& input : {x, weight, bias}) {
     if (const char* obstacle = input.defined() ? direct_read_obstacle(input) : nullptr)
       return obstacle;
@@ -87,13 +88,16 @@ Tensor run_mixed_linear(const Tensor& x, const Tensor& weight, const OptionalTen
   check.shape("weight", weight, {weight.sym_size(0), x.sym_size(-1)},
               "one column per channel of x");
   if (bias.defined()) check_bias(check, x, weight, bias);
-  if (is_autocast_on(x.device())) return plain_linear(x, weight, bias);
-  check.same_or_half_type("weight", weight);
-  if (bias.defined()) check.same_or_half_type("bias", bias);
+  const bool autocast = is_autocast_on(x.device());
+  if (!autocast) {
+    check.same_or_half_type("weight", weight);
+    if (bias.defined()) check.same_or_half_type("bias", bias);
+  }
 
   const char* obstacle = own_product_obstacle(x, weight, bias);
   const bool own = takes_tiled_product(kMixedLinear, obstacle,
                                        obstacle == nullptr && Gemm::is_faster(x, weight));
+  if (autocast) return plain_linear(x, weight, bias);
   const Tensor wide_bias = bias.defined() ? bias.to(x.scalar_type()) : bias;
   const bool records =
       at::GradMode::is_enabled() && (needs_grad(x) || needs_grad(weight) || needs_grad(bias));
