@@ -31,14 +31,18 @@ const char* Gemm::obstacle(const Tensor& x) {
 
 bool Gemm::is_faster(const Tensor& x, const Tensor& weight) {
   constexpr int64_t kLeastMultiplyAdds = 1 << 20;
+  // MKL is slow on a tall input however small the weight is, unless the weight is a single row.
+  constexpr int64_t kLeastTallRows = 512;
   // With more rows, a good BLAS repays widening the whole weight first.
   constexpr int64_t kMostRowsForHalfPrecision = 1024;
   if (weight.numel() == 0) return false;
   const int64_t rows = x.numel() / weight.size(1);
   if (are_few_rows(rows, weight.size(1))) return weight.is_contiguous();
   const bool wide_vectors = &cpu_kernels() != &kernels::cpu::baseline::kKernels;
-  if (!wide_vectors || rows * weight.numel() < kLeastMultiplyAdds) return false;
-  return cpu_blas_is_slow() || (weight.element_size() == 2 && rows <= kMostRowsForHalfPrecision);
+  if (!wide_vectors) return false;
+  const bool is_large = rows * weight.numel() >= kLeastMultiplyAdds;
+  if (cpu_blas_is_slow()) return is_large || (rows >= kLeastTallRows && weight.size(0) > 1);
+  return is_large && weight.element_size() == 2 && rows <= kMostRowsForHalfPrecision;
 }
 
 Gemm::Gemm(const KernelLaunch& launch, Path forced, const Tensor& x, const Tensor& weight)

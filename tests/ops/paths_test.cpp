@@ -232,6 +232,19 @@ TEST_F(Products, ALinearLayerUnderAutocastIsRecordedAndCannotBeForced) {
   EXPECT_ERROR(mixed_linear(x, x), "autocast is on");
 }
 
+TEST_F(Products, ATallInputTakesThePathOfALargeProductUnlessItHasOneOutput) {
+  const auto path_of = [](int64_t rows, int64_t channels, int64_t outputs) {
+    const PathRecorder recorder;
+    mixed_linear(at::randn({rows, channels}), at::randn({outputs, channels}));
+    return recorder.reports().front().path;
+  };
+  const Path of_large = path_of(600, 64, 64);
+  if (of_large == Path::LibTorch) GTEST_SKIP() << "LibTorch's GEMM is the faster on this processor";
+  EXPECT_EQ(path_of(600, 5, 7), Path::CpuKernel);
+  EXPECT_EQ(path_of(600, 5, 1), Path::LibTorch);
+  EXPECT_EQ(path_of(400, 5, 7), Path::LibTorch);
+}
+
 TEST_F(Products, TheSparseProductTakesTheForcedPath) {
   for (const int64_t channels : {1, 7, 16, 75}) {
     const int64_t inputs = channels == 75 ? 603 : 20;  // Several threads transpose that weight.
