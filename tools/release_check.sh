@@ -30,6 +30,17 @@ gpu() {
   done
 }
 
+# The tests of the CPU kernels pass at the vector width of AVX-512, on any processor that has AVX2.
+avx512() {
+  "$root/dev" build
+  "$root/dev" exec cmake -S "$root" -B "$work/avx512" -G Ninja -DHEARTH_OPS_ONLY=ON -DHEARTH_GPU=NONE \
+    "-DCMAKE_CXX_FLAGS=-DHEARTH_AVX512_ON_AVX2 -Wno-psabi"
+  "$root/dev" exec cmake --build "$work/avx512" --parallel "$(build_jobs)" --target hearth_ops
+  (cd "$root" && ./dev exec env "LD_PRELOAD=$work/avx512/lib/libhearth_ops.so" build/cpu/bin/hearth_tests \
+    "--gtest_filter=*/avx512_on_avx2:Products.*") | tee "$work/avx512.log"
+  grep -q "OK .*/avx512_on_avx2" "$work/avx512.log" || fail "no test ran at the width of AVX-512"
+}
+
 fuzz() { "$root/dev" fuzz; }
 
 # A project outside the checkout builds Hearth from git, and trains with it.
@@ -55,7 +66,7 @@ wheel() {
   HEARTH_CONDA=none HEARTH_TORCH_VERSION=${1:-} "$clone/dev" test
 }
 
-stages="headers examples gpu fuzz fetch python wheel wheel-2.11 arm macos rocm"
+stages="headers examples gpu avx512 fuzz fetch python wheel wheel-2.11 arm macos rocm"
 # shellcheck disable=SC2086 # They are words.
 (($#)) || set -- $stages
 for stage; do
@@ -66,6 +77,7 @@ for stage; do
     headers) headers ;;
     examples) examples ;;
     gpu) gpu ;;
+    avx512) avx512 ;;
     fuzz) fuzz ;;
     fetch) fetch ;;
     python) python_package ;;

@@ -22,6 +22,11 @@ namespace hearth::kernels::cpu::HEARTH_ISA {
 inline constexpr const char* kIsaName = "avx512";
 inline constexpr int kVectorBytes = 64;
 inline constexpr int kVectorRegisters = 32;
+#elif defined(__AVX2__) && defined(HEARTH_AVX512_ON_AVX2)
+// For tests on a processor without AVX-512: its tiles and loops, which the compiler splits in two.
+inline constexpr const char* kIsaName = "avx512_on_avx2";
+inline constexpr int kVectorBytes = 64;
+inline constexpr int kVectorRegisters = 32;
 #elif defined(__AVX2__)
 inline constexpr const char* kIsaName = "avx2";
 inline constexpr int kVectorBytes = 32;
