@@ -3,6 +3,7 @@
 #include "platform/cpu/multiply.hpp"
 #include "product/cpu_deep_gemm.hpp"
 #include "product/cpu_few_rows.hpp"
+#include "product/cpu_flat_gemm.hpp"
 #include "product/cpu_sparse.hpp"
 
 namespace hearth::kernels::cpu::HEARTH_ISA {
@@ -12,6 +13,16 @@ void few_rows(const product::FewRows& p) {
   with_type(p.weight_type, [&]<class T>(T) {
     if constexpr (!std::is_same_v<T, double>) multiply_few_rows<T>(p);
   });
+}
+
+int64_t gemm_scratch_size(const product::Gemm& p) {
+  if (DeepGemm::suits(p)) return DeepGemm(p).scratch_size();
+  return FlatGemm::suits(p) ? 0 : blocked_scratch_size(p);
+}
+
+void gemm(const product::Gemm& p) {
+  if (DeepGemm::suits(p)) return DeepGemm(p).run();
+  FlatGemm::suits(p) ? FlatGemm(p).run() : blocked_gemm(p);
 }
 
 }  // namespace

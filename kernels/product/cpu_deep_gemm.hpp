@@ -75,12 +75,4 @@ class DeepGemm {
   int64_t packing_size_ = thread_count() * blocking_.scratch_per_thread();
 };
 
-inline int64_t gemm_scratch_size(const product::Gemm& p) {
-  return DeepGemm::suits(p) ? DeepGemm(p).scratch_size() : blocked_scratch_size(p);
-}
-
-inline void gemm(const product::Gemm& p) {
-  DeepGemm::suits(p) ? DeepGemm(p).run() : blocked_gemm(p);
-}
-
 }  // namespace hearth::kernels::cpu::HEARTH_ISA

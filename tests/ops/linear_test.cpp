@@ -22,9 +22,12 @@ struct ProductSize {
   int64_t depth;
 };
 
-/// Few rows; every edge of a tile; and several blocks of rows, of columns and of the depth. The
-/// last two have so many rows that the weight's gradient is cut into parts.
-constexpr std::array<ProductSize, 13> kProductSizes{{{1, 301, 128},
+/// Few rows, with one task and several for their gradient; every edge of a tile; and several blocks
+/// of rows, of columns and of the depth. The last two have so many rows that the weight's gradient
+/// is cut into parts.
+constexpr std::array<ProductSize, 15> kProductSizes{{{1, 301, 128},
+                                                     {6, 70, 67},
+                                                     {3, 9, 2131},
                                                      {7, 6, 131},
                                                      {2, 1, 1},
                                                      {0, 4, 16},
@@ -64,7 +67,8 @@ TEST_P(CpuProduct, TheProductAndItsGradientsMatchFloat64) {
 
 TEST_P(CpuProduct, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
   const int usual = at::get_num_threads();
-  for (const auto& [rows, outputs, depth] : {ProductSize{100, 150, 900}, {7000, 20, 33}}) {
+  for (const auto& [rows, outputs, depth] :
+       {ProductSize{100, 150, 900}, {7000, 20, 33}, {2, 75, 1100}}) {
     const auto in = leaves({at::randn({rows, depth}), at::randn({outputs, depth})}, at::kCPU);
     std::vector<Tensor> first;
     for (const int threads : {1, 2, 7}) {
