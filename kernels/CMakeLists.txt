@@ -10,6 +10,9 @@ function(hearth_add_cpu_kernels isa)
   target_include_directories(${target} PRIVATE .)
   target_compile_definitions(${target} PRIVATE HEARTH_ISA=${isa})
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-stack-protector ${ARGN})
+  # GCC would leave a lone chain of multiply-adds unfused. The smallest tile would then round unlike
+  # the others, and which values fall into that tile depends on the number of threads.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
   set(HEARTH_KERNEL_OBJECTS ${HEARTH_KERNEL_OBJECTS} "$<TARGET_OBJECTS:${target}>" PARENT_SCOPE)
 endfunction()
 

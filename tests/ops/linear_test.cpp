@@ -1,10 +1,10 @@
 // mixed_linear, and gated_activation, which stands between two of them in an adapted FFN.
-#include <ATen/Parallel.h>
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/linear.hpp>
 #include <torch/autograd.h>
 
 #include "support/paths.hpp"
+#include "support/threads.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -66,19 +66,41 @@ TEST_P(CpuProduct, TheProductAndItsGradientsMatchFloat64) {
 }
 
 TEST_P(CpuProduct, TheProductHasTheSameBitsOnAnyNumberOfThreads) {
-  const int usual = at::get_num_threads();
-  for (const auto& [rows, outputs, depth] :
-       {ProductSize{100, 150, 900}, {7000, 20, 33}, {2, 75, 1100}}) {
+  // The last three end in a tile of one row and one vector, for some thread counts and not others.
+  for (const auto& [rows, outputs, depth] : {ProductSize{100, 150, 900},
+                                             {7000, 20, 33},
+                                             {2, 75, 1100},
+                                             {517, 270, 100},
+                                             {7, 33, 129},
+                                             {1024, 7, 129}}) {
     const auto in = leaves({at::randn({rows, depth}), at::randn({outputs, depth})}, at::kCPU);
     std::vector<Tensor> first;
     for (const int threads : {1, 2, 7}) {
-      at::set_num_threads(threads);
+      const ThreadCount count(threads);
       const auto results = with_gradients({mixed_linear(in[0], in[1])}, in);
       if (first.empty()) first = results;
-      for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(results[i].equal(first[i])) << threads;
+      for (size_t i = 0; i < first.size(); ++i)
+        EXPECT_TRUE(results[i].equal(first[i])) << rows << " rows, " << threads << " threads";
     }
   }
-  at::set_num_threads(usual);
+}
+
+TEST_P(CpuProduct, TheFfnHasTheSameBitsOnAnyNumberOfThreads) {
+  const PathGuard guard(Path::CpuKernel, "ffn_product");
+  // Widths for the packed product, and for the tiled one.
+  for (const auto& [width, hidden] : {std::pair{23, 40}, {100, 270}, {16, 144}}) {
+    for (const int64_t tokens : {7, 517}) {
+      const auto in = leaves({at::randn({tokens, width}), at::randn({int64_t{2} * hidden, width}),
+                              at::randn({width, hidden})},
+                             at::kCPU);
+      const auto run = [&](int threads) {
+        const ThreadCount count(threads);
+        return with_gradients({gated_ffn(in[0], in[1], in[2])}, in);
+      };
+      const std::vector<Tensor> alone = run(1);
+      for (const int threads : {2, 7}) expect_all_close(run(threads), alone, 0);
+    }
+  }
 }
 
 TEST_P(CpuProduct, TheProductCanBeChangedInPlaceAndDifferentiatedTwice) {
