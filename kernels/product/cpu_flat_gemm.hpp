@@ -2,7 +2,8 @@
 // tokens. So few rows do not repay packing B.
 //
 // A task is a run of columns, whose sums stay in the first-level cache while B's rows pass once.
-// Each sum is taken in the order of the depth, so the number of threads does not change the result.
+// The order of each sum depends on the depth alone, so the number of threads does not change the
+// result.
 #pragma once
 
 #include "platform/cpu/parallel.hpp"
@@ -36,6 +37,8 @@ class FlatGemm {
   static constexpr int64_t kLeastTaskColumns = 64;
   static constexpr int64_t kMostTaskColumns = 1024;
   static constexpr int kDepthAtOnce = 4;
+  /// Each block starts new sums, since one sum over a great depth would lose precision.
+  static constexpr int64_t kBlockDepth = 768;
 
   using Sums = float[kMostRows][kMostTaskColumns];
 
@@ -43,17 +46,21 @@ class FlatGemm {
   void multiply_columns(int64_t first, int64_t count) const {
     // Summing in C itself is slow, since each core prefetches the lines that its neighbour writes.
     alignas(kCacheLineBytes) Sums sums;
-    for (int64_t row = 0; row < p_.rows; ++row) fill_zeros(sums[row], count);
-    int64_t k = 0;
-    for (; k + kDepthAtOnce <= p_.depth; k += kDepthAtOnce)
-      add_rows<T, kDepthAtOnce>(k, first, count, sums);
-    for (; k < p_.depth; ++k) add_rows<T, 1>(k, first, count, sums);
-    for (int64_t row = 0; row < p_.rows; ++row) {
-      float* c = p_.c + row * p_.c_row + first;
-      const float* addend =
-          p_.addend != nullptr ? p_.addend + row * p_.addend_row + first : nullptr;
-      for (int64_t j = 0; j < count; ++j)
-        c[j] = addend != nullptr ? sums[row][j] + addend[j] : sums[row][j];
+    for (int64_t block = 0; block < p_.depth; block += kBlockDepth) {
+      for (int64_t row = 0; row < p_.rows; ++row) fill_zeros(sums[row], count);
+      const int64_t end = min(block + kBlockDepth, p_.depth);
+      int64_t k = block;
+      for (; k + kDepthAtOnce <= end; k += kDepthAtOnce)
+        add_rows<T, kDepthAtOnce>(k, first, count, sums);
+      for (; k < end; ++k) add_rows<T, 1>(k, first, count, sums);
+      const float* addend = block == 0 ? p_.addend : p_.c;
+      const int64_t addend_row = block == 0 ? p_.addend_row : p_.c_row;
+      for (int64_t row = 0; row < p_.rows; ++row) {
+        float* c = p_.c + row * p_.c_row + first;
+        for (int64_t j = 0; j < count; ++j)
+          c[j] = addend != nullptr ? sums[row][j] + addend[row * addend_row + first + j]
+                                   : sums[row][j];
+      }
     }
   }
 

@@ -1,7 +1,7 @@
 // The products of a linear layer, forward and backward, on LibTorch's GEMM or on Hearth's.
 //
-// Hearth's is for float32 on the CPU. It has a kernel for few rows, which runs at the speed of
-// memory, and a packed one for the rest. Both widen a half-precision weight as they read it.
+// Hearth's is for float32 on the CPU. It has kernels for few rows, which run at the speed of
+// memory, and a packed one for the rest. All widen a half-precision weight as they read it.
 #pragma once
 
 #include "ops/dispatch.hpp"

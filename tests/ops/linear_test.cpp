@@ -103,6 +103,17 @@ TEST_P(CpuProduct, TheFfnHasTheSameBitsOnAnyNumberOfThreads) {
   }
 }
 
+TEST_P(CpuProduct, ADeepSumOfFewRowsKeepsItsPrecision) {
+  constexpr int64_t kOutputs = 100'000;
+  const auto in = leaves({at::zeros({2, 64})}, at::kCPU);
+  const Tensor weight = at::rand({kOutputs, 64});
+  const Tensor grad = at::rand({2, kOutputs});
+  const Tensor actual = torch::autograd::grad({mixed_linear(in[0], weight)}, in, {grad})[0];
+  const Tensor expected = grad.to(at::kDouble).mm(weight.to(at::kDouble));
+  // One float32 sum over the whole depth is off by 1e-5.
+  EXPECT_LT((actual / expected - 1).abs().max().item<double>(), 2e-6);
+}
+
 TEST_P(CpuProduct, TheProductCanBeChangedInPlaceAndDifferentiatedTwice) {
   const auto second_derivatives = [](const auto& linear, const std::vector<Tensor>& in) {
     const Tensor loss = linear(in[0], in[1], Tensor()).tanh_().sum();
