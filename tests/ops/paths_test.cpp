@@ -232,15 +232,19 @@ TEST_F(Products, ALinearLayerUnderAutocastIsRecordedAndCannotBeForced) {
   EXPECT_ERROR(mixed_linear(x, x), "autocast is on");
 }
 
-TEST_F(Products, ATallInputTakesThePathOfALargeProductUnlessItHasOneOutput) {
+TEST_F(Products, ATallInputAvoidsMklOnAmdUnlessItHasOneOutput) {
   const auto path_of = [](int64_t rows, int64_t channels, int64_t outputs) {
     const PathRecorder recorder;
     mixed_linear(at::randn({rows, channels}), at::randn({outputs, channels}));
     return recorder.reports().front().path;
   };
-  const Path of_large = path_of(600, 64, 64);
-  if (of_large == Path::LibTorch) GTEST_SKIP() << "LibTorch's GEMM is the faster on this processor";
-  EXPECT_EQ(path_of(600, 5, 7), Path::CpuKernel);
+#ifdef __x86_64__
+  const bool mkl_is_slow =
+      at::hasMKL() && __builtin_cpu_is("amd") && detail::cpu_kernel_isa() != "baseline";
+#else
+  const bool mkl_is_slow = false;
+#endif
+  EXPECT_EQ(path_of(600, 5, 7), mkl_is_slow ? Path::CpuKernel : Path::LibTorch);
   EXPECT_EQ(path_of(600, 5, 1), Path::LibTorch);
   EXPECT_EQ(path_of(400, 5, 7), Path::LibTorch);
 }
