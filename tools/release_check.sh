@@ -36,8 +36,10 @@ avx512() {
   "$root/dev" exec cmake -S "$root" -B "$work/avx512" -G Ninja -DHEARTH_OPS_ONLY=ON -DHEARTH_GPU=NONE \
     "-DCMAKE_CXX_FLAGS=-DHEARTH_AVX512_ON_AVX2 -Wno-psabi"
   "$root/dev" exec cmake --build "$work/avx512" --parallel "$(build_jobs)" --target hearth_ops
-  (cd "$root" && ./dev exec env "LD_PRELOAD=$work/avx512/lib/libhearth_ops.so" build/cpu/bin/hearth_tests \
-    "--gtest_filter=*/avx512_on_avx2:Products.*") | tee "$work/avx512.log"
+  # The tests without a parameter use the instruction set that LibTorch chooses.
+  (cd "$root" && ./dev exec env "LD_PRELOAD=$work/avx512/lib/libhearth_ops.so" ATEN_CPU_CAPABILITY=avx2 \
+    build/cpu/bin/hearth_tests "--gtest_filter=*/avx512_on_avx2:Products.*:*OnTheCpu.*:*Conv.*:CausalLM.*") |
+    tee "$work/avx512.log"
   grep -q "OK .*/avx512_on_avx2" "$work/avx512.log" || fail "no test ran at the width of AVX-512"
 }
 
