@@ -1,9 +1,9 @@
 // Masks that scatter their entries, which the CPU kernel computes in an order of its own.
-#include <ATen/Parallel.h>
 #include <hearth/ops/attention.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 
 #include "support/paths.hpp"
+#include "support/threads.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -98,19 +98,17 @@ TEST_P(PackedAttention, TakesMoreQueriesThanItReordersAtOnce) {
 }
 
 TEST_P(PackedAttention, RepeatsBitForBitOnAnyNumberOfThreads) {
-  const int threads = at::get_num_threads();
   for (const Case& c : scattered_cases()) {
     SCOPED_TRACE(c.name);
     const std::vector<Tensor> in = c.inputs(at::kFloat);
     const auto run = [&](int count) {
-      at::set_num_threads(count);
+      const ThreadCount threads(count);
       const AttentionMask planned_anew = c.mask.to_dense(c.queries, c.keys);
       return attend(in, packed_only(planned_anew.plan(c.queries, c.keys, at::kCPU)), 0.1);
     };
     const std::vector<Tensor> alone = run(1);
     for (const int count : {3, 7}) expect_all_close(run(count), alone, 0);
   }
-  at::set_num_threads(threads);
 }
 
 TEST_P(PackedAttention, IgnoresKeysThatNoQuerySees) {

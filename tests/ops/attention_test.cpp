@@ -1,9 +1,9 @@
-#include <ATen/Parallel.h>
 #include <hearth/ops/attention.hpp>
 
 #include <random>
 
 #include "support/paths.hpp"
+#include "support/threads.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -126,17 +126,15 @@ TEST_P(Attention, MatchesFloat64OnRandomShapesAndMasks) {
 
 TEST_P(Attention, RepeatsBitForBitOnAnyNumberOfThreads) {
   if (GetParam().path == Path::Composite) GTEST_SKIP() << "keeps only LibTorch's guarantees";
-  const int threads = at::get_num_threads();
   for (const CaseLine& line : CaseLine::read("attention")) {
     if (line.word("bias") == "none") continue;
     const Case c = case_from(line, at::kFloat);
-    at::set_num_threads(1);
+    const ThreadCount one(1);
     const auto alone = c.run(device(), at::kFloat);
-    at::set_num_threads(7);  // More than there are key heads, so the threads share them.
+    const ThreadCount seven(7);  // More than there are key heads, so the threads share them.
     emulator::options().reverse ^= true;
     expect_all_close(c.run(device(), at::kFloat), alone, 0);
   }
-  at::set_num_threads(threads);
 }
 
 TEST_P(Attention, ASampleThatIsAllPaddingGivesZerosAndFiniteGradients) {

@@ -1,10 +1,10 @@
-#include <ATen/Parallel.h>
 #include <hearth/ops/ffn.hpp>
 #include <hearth/ops/norm.hpp>
 #include <hearth/runtime/hardware_manager.hpp>
 
 #include "support/paths.hpp"
 #include "support/tf32.hpp"
+#include "support/threads.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -144,14 +144,12 @@ TEST(FfnOnTheCpu, RepeatsBitForBitOnAnyNumberOfThreads) {
     const auto in = leaves(tensors, at::kCPU, dtype);
     return with_gradients({gated_ffn(in[0], in[1], in[2], {in[3], true})}, in);
   };
-  const int threads = at::get_num_threads();
-  at::set_num_threads(1);
+  const ThreadCount one(1);
   const auto alone = run(at::kFloat);
   for (const int count : {3, 5}) {  // The threads take whole chunks, and then share each tile.
-    at::set_num_threads(count);
+    const ThreadCount threads(count);
     expect_all_close(run(at::kFloat), alone, 0);
   }
-  at::set_num_threads(threads);
   const PathGuard reference(Path::Composite);
   expect_all_close(alone, run(at::kDouble), tolerance_for(at::kFloat));
 }
@@ -160,11 +158,9 @@ TEST(FfnOnTheCpu, ItsThreadsWorkInInferenceMode) {
   const auto in =
       leaves({at::randn({1000, 10}), at::randn({40, 10}), at::randn({10, 20})}, at::kCPU);
   const Tensor expected = gated_ffn(in[0], in[1], in[2]);
-  const int threads = at::get_num_threads();
-  at::set_num_threads(2);
+  const ThreadCount two(2);
   const c10::InferenceMode inference;
   expect_all_close({gated_ffn(in[0], in[1], in[2])}, {expected.detach()}, 1e-5);
-  at::set_num_threads(threads);
 }
 
 TEST(FfnOnTheCpu, SavesOnlyThePreActivationsOrNothing) {

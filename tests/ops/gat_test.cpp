@@ -1,4 +1,3 @@
-#include <ATen/Parallel.h>
 #include <hearth/ops/detail/gat_projection.hpp>
 #include <hearth/ops/gat.hpp>
 
@@ -6,6 +5,7 @@
 
 #include "gat/params.hpp"
 #include "support/paths.hpp"
+#include "support/threads.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -190,13 +190,11 @@ TEST_P(Gat, RepeatsBitForBitOnAnyNumberOfThreads) {
   const int64_t size = is_emulated() ? 1 : 140;
   const Case c{60 * size, 60 * size, 1000 * size, 4, 16, true, true, true, 0.2};
   const Inputs inputs(c, at::kFloat);
-  const int threads = at::get_num_threads();
-  at::set_num_threads(1);
+  const ThreadCount one(1);
   const auto alone = inputs.run(c, device());
-  at::set_num_threads(3);
+  const ThreadCount three(3);
   emulator::options().reverse ^= true;  // Exposes sums that depend on the order of blocks.
   expect_all_close(inputs.run(c, device()), alone, 0);
-  at::set_num_threads(threads);
 }
 
 TEST_P(Gat, AHalfPrecisionStarSumsToOne) {

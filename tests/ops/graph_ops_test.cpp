@@ -1,9 +1,9 @@
 // neighbor_aggregate, gatv2_aggregate and transformer_aggregate on every route.
-#include <ATen/Parallel.h>
 #include <hearth/ops/aggregate.hpp>
 #include <hearth/ops/graph_attention.hpp>
 
 #include "support/paths.hpp"
+#include "support/threads.hpp"
 
 namespace hearth::testing {
 namespace {
@@ -125,7 +125,6 @@ TEST_P(GraphOps, RepeatBitForBitOnAnyNumberOfThreads) {
   // On the CPU, that is many tasks, and several chunks of the edge features' gradient.
   const int64_t size = is_emulated() ? 1 : 100;
   const Graph graph = random_graph(20 * size, 20 * size, 900 * size, /*hubs=*/true);
-  const int threads = at::get_num_threads();
   for (const auto& [table, make] : kTables) {
     for (const CaseLine& c : CaseLine::read(table)) {
       if (!c.flag("hubs")) continue;
@@ -134,10 +133,10 @@ TEST_P(GraphOps, RepeatBitForBitOnAnyNumberOfThreads) {
       // In the emulator, LibTorch's GEMM finds the edge projection's gradient, and its sums follow
       // the threads.
       const size_t from_gemm = is_emulated() && table == "graph_attention" ? 1 : 0;
-      at::set_num_threads(1);
+      const ThreadCount one(1);
       auto alone = call.run(device());
       expect_route(call.op);
-      at::set_num_threads(3);
+      const ThreadCount three(3);
       emulator::options().reverse ^= true;  // Exposes sums that depend on the order of blocks.
       auto shared = call.run(device());
       emulator::options().reverse ^= true;
@@ -151,7 +150,6 @@ TEST_P(GraphOps, RepeatBitForBitOnAnyNumberOfThreads) {
       expect_all_close(shared, alone, 0);
     }
   }
-  at::set_num_threads(threads);
 }
 
 TEST_P(GraphOps, GiveTheValuesWorkedOutByHand) {
